@@ -1,0 +1,86 @@
+cmake_minimum_required(VERSION 3.26)
+project(scifuse LANGUAGES CXX)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(nvcc_found ON)
+endif()
+option(SCIFUSE_CUDA "Build the GPU code" ${nvcc_found})
+option(SCIFUSE_TESTS "Build the C++ tests" OFF)
+
+if(SCIFUSE_CUDA)
+  # The PTX serves every card after sm_80 that has no code of its own here.
+  set(CMAKE_CUDA_ARCHITECTURES 80 90a-real CACHE STRING "")
+  enable_language(CUDA)
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+include(cmake/Dependencies.cmake)
+
+add_library(scifuse_flags INTERFACE)
+target_include_directories(scifuse_flags INTERFACE include src)
+target_include_directories(scifuse_flags SYSTEM INTERFACE "${XSIMD_INCLUDE}")
+target_compile_definitions(scifuse_flags INTERFACE SCIFUSE_WITH_CUDA=$<BOOL:${SCIFUSE_CUDA}>)
+# The filter's bits must not depend on which products the compiler chooses to fuse.
+target_compile_options(scifuse_flags INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off;-fno-math-errno>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+
+add_library(scifuse STATIC
+  src/runtime/batch.cpp src/runtime/checks.cpp src/runtime/device.cpp src/runtime/threads.cpp
+  src/smc/plan.cpp src/smc/run.cpp src/smc/validate.cpp
+  src/opm/layout.cpp src/opm/plan.cpp src/opm/run.cpp src/opm/validate.cpp src/opm/cpu/gemm.cpp)
+target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas)
+
+# Plainest first: where two objects define one inline function, the linker keeps the first.
+set(isas baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND isas avx2 avx512)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl
+      # GCC 12 warns about its own intrinsics.
+      $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+endif()
+foreach(isa IN LISTS isas)
+  add_library(scifuse_${isa} OBJECT src/smc/cpu/step_isa.cpp src/opm/cpu/run_isa.cpp)
+  target_compile_definitions(scifuse_${isa} PRIVATE SCIFUSE_ISA=${isa})
+  target_compile_options(scifuse_${isa} PRIVATE ${${isa}_flags})
+  target_link_libraries(scifuse_${isa} PRIVATE scifuse_flags)
+  list(APPEND isa_objects $<TARGET_OBJECTS:scifuse_${isa}>)
+endforeach()
+target_link_libraries(scifuse INTERFACE ${isa_objects})
+
+if(SCIFUSE_CUDA)
+  set(smc_kernels src/smc/cuda/step_float32.cu src/smc/cuda/step_float64.cu)
+  set_source_files_properties(${smc_kernels} PROPERTIES COMPILE_OPTIONS --fmad=false)
+  target_sources(scifuse PRIVATE ${smc_kernels} src/runtime/cuda.cpp
+    src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp src/opm/cuda/finish.cu src/opm/cuda/fold.cu
+    src/opm/cuda/fused.cu src/opm/cuda/pack.cu src/opm/cuda/pairs.cu src/opm/cuda/project.cu
+    src/opm/cuda/project_tiles.cu)
+  target_include_directories(scifuse SYSTEM PRIVATE "${CUTLASS_ROOT}/source/include")
+  target_link_libraries(scifuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+endif()
+
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+  python/ext/module.cpp python/ext/arrays.cpp python/ext/opm.cpp python/ext/smc.cpp)
+target_link_libraries(_core PRIVATE scifuse)
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib;${CUDAToolkit_LIBRARY_DIR}")
+install(TARGETS _core LIBRARY DESTINATION scifuse)
+install(FILES ${OPENBLAS_FILES} DESTINATION scifuse/lib)
+install(FILES ${OPENBLAS_LICENSE} DESTINATION scifuse/lib RENAME LICENSE.openblas)
+install(DIRECTORY include DESTINATION scifuse)
+
+if(SCIFUSE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

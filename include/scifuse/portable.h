@@ -1,0 +1,90 @@
+// What headers shared by the host compiler, nvcc and NVRTC need. NVRTC has no standard library.
+#pragma once
+
+#ifndef __CUDACC_RTC__
+#include <cmath>
+#include <cstdint>
+#endif
+
+#ifdef __CUDACC__
+#define SCIFUSE_INLINE __host__ __device__ __forceinline__
+#else
+#define SCIFUSE_INLINE inline __attribute__((always_inline))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define SCIFUSE_UNROLL _Pragma("unroll")
+#define SCIFUSE_NO_UNROLL _Pragma("unroll 1")
+#elif defined(__CUDACC__)
+#define SCIFUSE_UNROLL
+#define SCIFUSE_NO_UNROLL
+#else
+#define SCIFUSE_UNROLL _Pragma("GCC unroll 16")
+#define SCIFUSE_NO_UNROLL _Pragma("GCC unroll 1")
+#endif
+
+namespace scifuse {
+
+#ifdef __CUDACC_RTC__
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long;
+using uint64_t = unsigned long;
+#else
+using std::int32_t;
+using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+#endif
+
+template <class T>
+SCIFUSE_INLINE T infinity() {
+#ifdef __CUDA_ARCH__
+  return __int_as_float(0x7f800000);
+#else
+  return static_cast<T>(__builtin_inff());
+#endif
+}
+
+template <class T>
+SCIFUSE_INLINE T quiet_nan() {
+#ifdef __CUDA_ARCH__
+  return __int_as_float(0x7fc00000);
+#else
+  return static_cast<T>(__builtin_nanf(""));
+#endif
+}
+
+template <class T>
+SCIFUSE_INLINE constexpr bool is_nan(T x) {
+  return x != x;
+}
+
+template <class T>
+SCIFUSE_INLINE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+SCIFUSE_INLINE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T, class U>
+SCIFUSE_INLINE constexpr auto ceil_div(T a, U b) {
+  return (a + b - 1) / b;
+}
+
+template <class T, class U>
+SCIFUSE_INLINE constexpr auto round_up(T a, U b) {
+  return ceil_div(a, b) * b;
+}
+
+template <class T>
+SCIFUSE_INLINE bool is_aligned(const T* pointer, unsigned bytes) {
+  return reinterpret_cast<uint64_t>(pointer) % bytes == 0;
+}
+
+}  // namespace scifuse

@@ -1,0 +1,35 @@
+// What the machine offers, and what a call may use of it.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "scifuse/tensor.h"
+
+namespace scifuse {
+
+// `baseline` is SSE2 on x86-64 and NEON on Arm.
+enum class Isa : unsigned char { baseline, avx2, avx512 };
+
+struct DeviceProperties {
+  Isa isa = Isa::baseline;     // CPU only
+  int threads = 1;             // CPU only: how many a call may use
+  int compute_capability = 0;  // 90 for Hopper; 0 for the CPU
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;
+};
+
+// `workspace` holds at least the plan's `workspace_bytes`, on the inputs' device.
+struct Resources {
+  void* workspace = nullptr;
+  void* stream = nullptr;  // a cudaStream_t
+};
+
+DeviceProperties properties_of(Device device);
+
+bool built_with_cuda();
+int cuda_device_count();  // 0 without a driver
+std::string cuda_device_name(Device device);
+std::string cpu_blas_name();
+
+}  // namespace scifuse

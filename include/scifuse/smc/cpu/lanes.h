@@ -1,0 +1,83 @@
+// Moves particles between rows in memory and the lanes of SIMD batches, and scans a batch.
+#pragma once
+
+#include "scifuse/smc/cpu/simd.h"
+
+namespace scifuse::smc::cpu {
+
+// Lane k of the result is lane Source(k, size) of a and b laid end to end.
+template <auto Source, class T, class Arch>
+SCIFUSE_INLINE xsimd::batch<T, Arch> permute(const xsimd::batch<T, Arch>& a,
+                                             const xsimd::batch<T, Arch>& b) {
+  using Native [[gnu::vector_size(sizeof(a))]] = T;
+  return [&]<std::size_t... K>(std::index_sequence<K...>) __attribute__((always_inline)) {
+    const Native result = __builtin_shufflevector(reinterpret_cast<Native>(a.data), reinterpret_cast<Native>(b.data), Source(K, sizeof...(K))...);
+    return reinterpret_cast<decltype(a.data)>(result);
+  }(std::make_index_sequence<xsimd::batch<T, Arch>::size>{});
+}
+
+template <int Width>
+constexpr int kRounds = std::countr_zero(unsigned{Width});
+
+constexpr int even_lanes(int k, int) { return 2 * k; }
+constexpr int odd_lanes(int k, int) { return 2 * k + 1; }
+constexpr int low_halves(int k, int size) { return k / 2 + k % 2 * size; }
+constexpr int high_halves(int k, int size) { return (size + k) / 2 + k % 2 * size; }
+constexpr int last_lane(int, int size) { return size - 1; }
+template <int Step>
+constexpr int moved_up(int k, int size) {
+  return size + k - Step;
+}
+
+// `rows` holds one row of Width, a power of two, for each lane.
+template <class V, int Width>
+SCIFUSE_INLINE void load_rows(const typename V::value_type* rows, V (&component)[Width]) {
+  SCIFUSE_UNROLL
+  for (int k = 0; k < Width; ++k) component[k] = V::load_unaligned(rows + k * V::size);
+  SCIFUSE_UNROLL
+  for (int round = 0; round < kRounds<Width>; ++round) {
+    V split[Width];
+    SCIFUSE_UNROLL
+    for (int k = 0; k < Width / 2; ++k) {
+      split[k] = permute<even_lanes>(component[2 * k], component[2 * k + 1]);
+      split[Width / 2 + k] = permute<odd_lanes>(component[2 * k], component[2 * k + 1]);
+    }
+    SCIFUSE_UNROLL
+    for (int k = 0; k < Width; ++k) component[k] = split[k];
+  }
+}
+
+// The inverse of load_rows(). It scrambles `component`.
+template <class V, int Width>
+SCIFUSE_INLINE void store_rows(typename V::value_type* rows, V (&component)[Width]) {
+  SCIFUSE_UNROLL
+  for (int round = 0; round < kRounds<Width>; ++round) {
+    V merged[Width];
+    SCIFUSE_UNROLL
+    for (int k = 0; k < Width / 2; ++k) {
+      merged[2 * k] = permute<low_halves>(component[k], component[Width / 2 + k]);
+      merged[2 * k + 1] = permute<high_halves>(component[k], component[Width / 2 + k]);
+    }
+    SCIFUSE_UNROLL
+    for (int k = 0; k < Width; ++k) component[k] = merged[k];
+  }
+  SCIFUSE_UNROLL
+  for (int k = 0; k < Width; ++k) component[k].store_unaligned(rows + k * V::size);
+}
+
+// Inclusive. Zero must be neutral for `combine`.
+template <int Step = 1, class V, class Combine>
+SCIFUSE_INLINE V scan_lanes(const V& x, Combine combine) {
+  if constexpr (Step >= V::size) {
+    return x;
+  } else {
+    return scan_lanes<2 * Step>(combine(x, permute<moved_up<Step>>(V(0), x)), combine);
+  }
+}
+
+template <class V>
+SCIFUSE_INLINE V splat_last(const V& x) {
+  return permute<last_lane>(x, x);
+}
+
+}  // namespace scifuse::smc::cpu

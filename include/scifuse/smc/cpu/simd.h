@@ -1,0 +1,171 @@
+// Makes xsimd's batches numbers of the filter, for whichever instruction set is being compiled.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <xsimd/xsimd.hpp>
+
+#include "scifuse/smc/random.h"
+
+namespace scifuse::smc {
+
+// xsimd's float32 functions spend most of their time on special cases that cannot arise here, so
+// three have polynomials of their own, fitted on the reduced range. Largest errors: exp2 2 ULP,
+// flushing below 2^-100; abs_log2 3 ULP, for normal numbers; sine and cosine 2e-7, absolute.
+template <class T, class Arch>
+struct Math<xsimd::batch<T, Arch>> {
+  using V = xsimd::batch<T, Arch>;
+  using Real = T;
+  using Bits = xsimd::batch<xsimd::as_integer_t<T>, Arch>;
+
+  static SCIFUSE_INLINE V splat(T x) { return V(x); }
+  static SCIFUSE_INLINE V mul_add(const V& a, const V& b, const V& c) { return xsimd::fma(a, b, c); }
+  static SCIFUSE_INLINE V nearest(const V& x) { return xsimd::nearbyint(x); }
+  static SCIFUSE_INLINE V sqrt(const V& x) { return xsimd::sqrt(x); }
+
+  // For x <= 1.
+  static SCIFUSE_INLINE V exp2(const V& x) {
+    if constexpr (sizeof(T) == 8) {
+      return xsimd::exp2(x);
+    } else {
+      const V clamped = xsimd::max(x, V(-100));
+      const V shifted = clamped + V(kRounder);
+      const V power = polynomial(clamped - (shifted - V(kRounder)), 1.0F, 0.6931472F, 0.24022648F, 0.055503324F, 0.009618437F, 0.0013398875F, 0.0001535336F);
+      return number(bits(power) + (bits(shifted) << 23));
+    }
+  }
+
+  static SCIFUSE_INLINE V abs_log2(const V& x) {
+    if constexpr (sizeof(T) == 8) {
+      return xsimd::abs(xsimd::log(x)) * V(1.4426950408889634);
+    } else {
+      constexpr int32_t kRootHalf = 0x3f3504f3;
+      const Bits exponent = (bits(x) - Bits(kRootHalf)) >> 23;
+      const V excess = number(bits(x) - (exponent << 23)) - V(1);
+      const V ratio = polynomial(excess, 1.442695F, -0.7213472F, 0.48091027F, -0.36071625F, 0.28793907F, -0.2386758F, 0.21521251F, -0.20893306F, 0.12926264F);
+      return xsimd::abs(mul_add(excess, ratio, xsimd::to_float(exponent)));
+    }
+  }
+
+  // For |turns| <= 1/2.
+  static SCIFUSE_INLINE void sincos_turns(const V& turns, V& sin, V& cos) {
+    if constexpr (sizeof(T) == 8) {
+      std::tie(sin, cos) = xsimd::sincos(turns * V(6.283185307179586));
+    } else {
+      // Each half turn flips both signs.
+      const V shifted = mul_add(turns, V(2), V(kRounder));
+      const V sign = number(bits(shifted) << 31);
+      const V rest = mul_add(shifted - V(kRounder), V(-0.5F), turns), square = rest * rest;
+      sin = (rest * polynomial(square, 6.283185F, -41.341656F, 81.601006F, -76.54978F, 39.536705F)) ^ sign;
+      cos = polynomial(square, 1.0F, -19.739182F, 64.93522F, -85.254005F, 56.340637F) ^ sign;
+    }
+  }
+
+ private:
+  // Adding it leaves the nearest whole number in the low bits.
+  static constexpr float kRounder = 0x1.8p23F;
+
+  static SCIFUSE_INLINE Bits bits(const V& x) {
+    return xsimd::bitwise_cast<typename Bits::value_type>(x);
+  }
+  static SCIFUSE_INLINE V number(const Bits& x) { return xsimd::bitwise_cast<T>(x); }
+
+  template <class... Rest>
+  static SCIFUSE_INLINE V polynomial(const V& x, float constant, Rest... higher) {
+    if constexpr (sizeof...(Rest) == 0) {
+      return V(constant);
+    } else {
+      return mul_add(polynomial(x, higher...), x, V(constant));
+    }
+  }
+};
+
+namespace cpu {
+
+// Words sit in the low halves of 64-bit lanes, where the widening multiplication reads them; the
+// high halves hold rubbish. A float batch has two such registers: its even and its odd lanes.
+template <class Real, class Arch>
+struct WordBatch {
+  using Register = xsimd::batch<uint64_t, Arch>;
+  static constexpr int kParts = 8 / sizeof(Real);
+  Register part[kParts];
+
+  static SCIFUSE_INLINE WordBatch counting_from(uint32_t first) {
+    static constexpr auto kSteps = [] {
+      std::array<uint64_t, Register::size> steps{};
+      for (std::size_t k = 0; k < steps.size(); ++k) steps[k] = k * kParts;
+      return steps;
+    }();
+    WordBatch words;
+    for (int p = 0; p < kParts; ++p) {
+      words.part[p] = Register::load_unaligned(kSteps.data()) + Register(first + p);
+    }
+    return words;
+  }
+
+  friend SCIFUSE_INLINE WordBatch operator^(WordBatch a, const WordBatch& b) {
+    SCIFUSE_UNROLL
+    for (int p = 0; p < kParts; ++p) a.part[p] ^= b.part[p];
+    return a;
+  }
+};
+
+// xsimd has no 32 x 32 -> 64 bit product.
+template <class Arch>
+SCIFUSE_INLINE xsimd::batch<uint64_t, Arch> multiply_low_words(xsimd::batch<uint64_t, Arch> a,
+                                                               xsimd::batch<uint64_t, Arch> b) {
+#ifdef __x86_64__
+  if constexpr (sizeof(a) == 64) {
+    return _mm512_mul_epu32(a, b);
+  } else if constexpr (sizeof(a) == 32) {
+    return _mm256_mul_epu32(a, b);
+  } else {
+    return _mm_mul_epu32(a, b);
+  }
+#else
+  return vmull_u32(vmovn_u64(a), vmovn_u64(b));
+#endif
+}
+
+}  // namespace cpu
+
+template <class Real, class Arch>
+struct Words<cpu::WordBatch<Real, Arch>> {
+  using W = cpu::WordBatch<Real, Arch>;
+  using Register = typename W::Register;
+
+  static SCIFUSE_INLINE W splat(uint32_t x) {
+    W words;
+    SCIFUSE_UNROLL
+    for (Register& part : words.part) {
+      part = xsimd::bitwise_cast<uint64_t>(xsimd::batch<uint32_t, Arch>(x));
+    }
+    return words;
+  }
+
+  static SCIFUSE_INLINE void multiply(const W& a, uint32_t b, W& high, W& low) {
+    SCIFUSE_UNROLL
+    for (int p = 0; p < W::kParts; ++p) {
+      low.part[p] = cpu::multiply_low_words(a.part[p], Register(b));
+      high.part[p] = low.part[p] >> 32;
+    }
+  }
+
+  static SCIFUSE_INLINE xsimd::batch<float, Arch> whole(const W& word) {
+    const auto words = xsimd::bitwise_cast<uint32_t>(join(word.part[1], word.part[0]));
+    return xsimd::to_float(xsimd::bitwise_cast<int32_t>(words >> 1));
+  }
+
+  static SCIFUSE_INLINE xsimd::batch<double, Arch> whole(const W& high, const W& low) {
+    const Register mantissa = join(high.part[0], low.part[0]) >> 12;
+    return xsimd::bitwise_cast<double>(mantissa | Register(std::bit_cast<uint64_t>(0x1p52))) -
+           xsimd::batch<double, Arch>(0x1p52);
+  }
+
+ private:
+  static SCIFUSE_INLINE Register join(const Register& high, const Register& low) {
+    return (high << 32) | (low & Register(0xffffffff));
+  }
+};
+
+}  // namespace scifuse::smc

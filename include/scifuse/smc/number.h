@@ -1,0 +1,101 @@
+// The operations that the filter's mathematics is written in. A number is a float, a double, a
+// SIMD batch (cpu/simd.h) or a Pack of any of these, with one particle in each lane.
+#pragma once
+
+#include "scifuse/portable.h"
+
+namespace scifuse::smc {
+
+// Specialised for each kind of number.
+template <class V>
+struct Math;
+
+template <>
+struct Math<double> {
+  using Real = double;
+  static SCIFUSE_INLINE double splat(double x) { return x; }
+  static SCIFUSE_INLINE double mul_add(double a, double b, double c) { return ::fma(a, b, c); }
+  static SCIFUSE_INLINE double nearest(double x) { return ::rint(x); }
+  static SCIFUSE_INLINE double sqrt(double x) { return ::sqrt(x); }
+  static SCIFUSE_INLINE double exp2(double x) { return ::exp2(x); }
+  static SCIFUSE_INLINE double abs_log2(double x) { return ::fabs(::log2(x)); }
+#ifdef __CUDACC__
+  static __device__ __forceinline__ void sincos_turns(double turns, double& sin, double& cos) {
+    sincospi(2 * turns, &sin, &cos);
+  }
+#endif
+};
+
+// On a GPU these are the card's own approximations: relative error 2^-22 for sqrt and exp2, and
+// absolute error 2^-21 for the logarithm near 1 and for sine and cosine.
+template <>
+struct Math<float> {
+  using Real = float;
+  static SCIFUSE_INLINE float splat(float x) { return x; }
+  static SCIFUSE_INLINE float mul_add(float a, float b, float c) { return ::fmaf(a, b, c); }
+  static SCIFUSE_INLINE float nearest(float x) { return ::rintf(x); }
+#ifdef __CUDACC__
+  static __device__ __forceinline__ float sqrt(float x) {
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  static __device__ __forceinline__ float exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  static __device__ __forceinline__ float abs_log2(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return fabsf(x);
+  }
+  static __device__ __forceinline__ void sincos_turns(float turns, float& sin, float& cos) {
+    __sincosf(6.283185307179586F * turns, &sin, &cos);
+  }
+#endif
+};
+
+// N numbers side by side: a GPU thread's particles, which then share each load of a parameter.
+template <class T, int N>
+struct Pack {
+  T lane[N];
+
+  template <class F>
+  static SCIFUSE_INLINE Pack from(F&& lane_at) {
+    Pack pack;
+    SCIFUSE_UNROLL
+    for (int k = 0; k < N; ++k) pack.lane[k] = lane_at(k);
+    return pack;
+  }
+  friend SCIFUSE_INLINE Pack operator+(const Pack& a, const Pack& b) {
+    return from([&](int k) { return a.lane[k] + b.lane[k]; });
+  }
+  friend SCIFUSE_INLINE Pack operator-(const Pack& a, const Pack& b) {
+    return from([&](int k) { return a.lane[k] - b.lane[k]; });
+  }
+  friend SCIFUSE_INLINE Pack operator*(const Pack& a, const Pack& b) {
+    return from([&](int k) { return a.lane[k] * b.lane[k]; });
+  }
+};
+
+template <class T, int N>
+struct Math<Pack<T, N>> {
+  using V = Pack<T, N>;
+  using Real = typename Math<T>::Real;
+  static SCIFUSE_INLINE V splat(Real x) {
+    return V::from([&](int) { return Math<T>::splat(x); });
+  }
+  static SCIFUSE_INLINE V mul_add(const V& a, const V& b, const V& c) {
+    return V::from([&](int k) { return Math<T>::mul_add(a.lane[k], b.lane[k], c.lane[k]); });
+  }
+};
+
+// The state of each lane's particle, in registers.
+template <class V, int Width>
+struct RegisterState {
+  using Number = V;
+  V component[Width];
+
+  SCIFUSE_INLINE const V& operator[](int d) const { return component[d]; }
+  SCIFUSE_INLINE void set(int d, const V& value) { component[d] = value; }
+};
+
+}  // namespace scifuse::smc

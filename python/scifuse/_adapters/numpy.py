@@ -1,0 +1,92 @@
+"""NumPy arrays, and whatever NumPy can turn into one."""
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scifuse import _core
+
+
+def as_array(name: str, value: Any) -> NDArray[Any]:
+    """`value` as real numbers that the core can read. Masked entries become NaN."""
+    if type(value) is not np.ndarray:
+        try:
+            if isinstance(value, np.ma.MaskedArray):
+                value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
+            value = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is not an array: {error}") from None
+    dtype = value.dtype
+    if (dtype.kind not in "fiub" or dtype.itemsize > 8) and dtype.name != "bfloat16":
+        raise TypeError(f"{name} has type {dtype}; expected an array of real numbers")
+    if dtype.isnative and value.flags.aligned:
+        return value
+    return np.broadcast_to(np.array(distinct(value), dtype.newbyteorder("=")), value.shape)
+
+
+@functools.cache
+def _float_name(dtype: np.dtype[Any]) -> str | None:
+    return None if dtype.kind in "iub" else dtype.name
+
+
+def declared_float(value: Any, array: NDArray[Any]) -> str | None:
+    """The floating type of `array`, unless NumPy chose it because `value` was plain Python."""
+    if value is not array and isinstance(value, list | tuple | int | float):
+        return None
+    return _float_name(array.dtype)
+
+
+def distinct(array: NDArray[Any]) -> NDArray[Any]:
+    """`array` without the repeats of a broadcast, which could make a copy of any size."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def cast(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    if array.dtype == dtype:
+        return array
+    return np.broadcast_to(distinct(array).astype(dtype), array.shape)
+
+
+def cuda_index(device: Any) -> int | None:
+    """The index of a GPU, or None for the CPU."""
+    if device is None or str(device) == "cpu":
+        return None
+    match = re.fullmatch(r"cuda(?::(\d{1,4}))?", str(device))
+    if match is None:
+        raise ValueError(f"device is {device!r}; expected 'cpu', 'cuda' or 'cuda:<index>'")
+    return int(match[1] or 0)
+
+
+def upload(array: NDArray[Any], index: int) -> _core.DeviceArray:
+    values = np.asarray(distinct(array), order="C")
+    copy = _core.DeviceArray(values.shape, values.dtype.name, index)
+    copy.upload(values)
+    copy.broadcast_to(array.shape)
+    return copy
+
+
+def download(array: _core.DeviceArray) -> NDArray[Any]:
+    copy = np.empty(array.shape, array.dtype)
+    array.download(copy)
+    return copy
+
+
+def exported(array: NDArray[Any] | None) -> Any:
+    """NumPy cannot export bfloat16, so the core takes a tuple of the same bits as int16."""
+    return (array.view(np.int16),) if array is not None and array.dtype.kind == "V" else array
+
+
+def imported(array: Any) -> Any:
+    return array[0].view("bfloat16") if isinstance(array, tuple) else array
+
+
+def _empty(like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    if isinstance(like, _core.DeviceArray):
+        return _core.DeviceArray(shape, dtype, like.index)
+    return exported(np.empty(shape, dtype))
+
+
+HOST = (_empty, 0, 0)

@@ -1,0 +1,93 @@
+"""torch tensors, and the library that holds our operators."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from scifuse._adapters import numpy as numpy_adapter
+
+DTYPES = {
+    name: getattr(torch, name)
+    for name in ("float16", "bfloat16", "float32", "float64", "uint8", "int32")
+}
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_library = torch.library.Library("scifuse", "DEF")
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"scifuse::{name}", fake, lib=_library)
+    return getattr(torch.ops.scifuse, name).default
+
+
+def _empty(like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+    return like.new_empty(shape, dtype=DTYPES[dtype])
+
+
+def host(like: Tensor) -> tuple[Any, int, int]:
+    if like.is_cuda:
+        return _empty, torch._C._cuda_getCurrentRawStream(like.get_device()), 0
+    return _empty, 0, torch.get_num_threads()
+
+
+def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether nothing is watching. The dispatcher takes longer than the smallest kernels."""
+    if torch.compiler.is_compiling():
+        return False
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    ):
+        raise NotImplementedError("scifuse has no forward-mode derivatives")
+    return (
+        _PLAIN.issuperset(map(type, tensors))
+        and not getattr(tensors[0], "is_meta", False)
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and not needs_gradient(tensors)
+    )
+
+
+def autocast_type(like: Tensor) -> torch.dtype | None:
+    device = "cuda" if like.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def cast(tensor: Tensor, device: Any, dtype: torch.dtype) -> Tensor:
+    """Like `Tensor.to`, but a broadcast's repeats are not copied."""
+    if torch.compiler.is_compiling() or tensor.requires_grad or all(tensor.stride()):
+        return tensor.to(device, dtype)
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return distinct.to(device, dtype).expand(tensor.shape)
+
+
+def from_host(array: Any, device: torch.device, dtype: torch.dtype | None) -> Tensor:
+    """A NumPy array as a tensor."""
+    if torch.compiler.is_compiling():
+        return torch.from_numpy(array).to(device, dtype)
+    # A copy, since torch takes neither negative strides nor read-only memory.
+    values = numpy_adapter.exported(numpy_adapter.distinct(array).copy())
+    is_bfloat16 = isinstance(values, tuple)
+    tensor = torch.from_numpy(values[0]).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(values)
+    return tensor.to(device, dtype).expand(array.shape)
+
+
+def _refuse(gradient: Tensor, like: Tensor, message: str) -> Tensor:
+    raise NotImplementedError(message)
+
+
+# Stands for a gradient that we do not provide. It raises when it runs, not when it is traced, so a
+# compiled forward pass still works.
+missing_gradient = define(
+    "missing_gradient(Tensor gradient, Tensor like, str message) -> Tensor",
+    _refuse,
+    lambda gradient, like, message: torch.empty_like(like),
+)

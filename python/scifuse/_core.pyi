@@ -1,0 +1,64 @@
+import enum
+from collections.abc import Callable
+from typing import Any
+
+# empty(like, shape, dtype), the stream, and the number of threads (0 for the default).
+_Host = tuple[Callable[[Any, tuple[int, ...], str], Any], int, int]
+
+class Isa(enum.Enum):
+    baseline = 0
+    avx2 = 1
+    avx512 = 2
+
+class StepPath(enum.Enum):
+    resident = 0
+    tiled = 1
+
+class OpmPath(enum.Enum):
+    shallow = 0
+    fused = 1
+    general = 2
+
+class Preferences:
+    isa: Isa | None
+    step: StepPath | None
+    opm: OpmPath | None
+
+class DeviceProperties:
+    isa: Isa
+    threads: int
+    compute_capability: int
+    multiprocessors: int
+
+class DeviceArray:
+    shape: tuple[int, ...]
+    dtype: str
+    index: int
+    def __init__(self, shape: tuple[int, ...], dtype: str, index: int, /) -> None: ...
+    def upload(self, source: Any, /) -> None: ...
+    def broadcast_to(self, shape: tuple[int, ...], /) -> None: ...
+    def download(self, target: Any, /) -> None: ...
+
+def preferences() -> Preferences: ...
+def properties_of(cuda_index: int, /) -> DeviceProperties: ...
+def cuda_device_name(cuda_index: int, /) -> str: ...
+def cuda_device_count() -> int: ...
+def built_with_cuda() -> bool: ...
+def cpu_blas_name() -> str: ...
+def check_covariance(name: str, covariance: Any, definite: bool, /) -> None: ...
+def check_convention(name: str, /) -> None: ...
+def smc_step(host: _Host, /, *arguments: Any) -> tuple[Any, Any, Any, Any]: ...
+def outer_product_mean(
+    host: _Host,
+    msa: Any,
+    mask: Any,
+    weights: tuple[Any, ...],
+    convention: str,
+    norm_eps: float,
+    count_eps: float,
+    autocast: str | None,
+    allow_tf32: bool,
+    rows: tuple[int, int] | None,
+    columns: tuple[int, int] | None,
+    /,
+) -> Any: ...

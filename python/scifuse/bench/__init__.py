@@ -1,0 +1,1 @@
+"""`python -m scifuse.bench` times both operators beside their baselines. It needs torch."""

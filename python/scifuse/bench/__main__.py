@@ -1,0 +1,73 @@
+"""Times both operators beside their baselines, and prints the ratios against their targets."""
+
+import argparse
+import json
+import os
+import pathlib
+from typing import Any
+
+import torch
+
+from scifuse import __version__, paths
+from scifuse.bench.cases import CASES, OpmCase, StepCase
+from scifuse.bench.timing import microseconds
+
+
+def measure(case: StepCase | OpmCase, seconds: float) -> dict[str, Any]:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    ours, baselines = case.candidates()
+    times = microseconds(ours | baselines, seconds)
+    best = min(times[name] for name in baselines)
+    return {
+        "device": case.device,
+        "case": case.name,
+        "baselines_us": {name: times[name] for name in baselines},
+        "ours": {
+            name: {"us": times[name], "ratio": best / times[name], "target": case.targets[name]}
+            for name in ours
+        },
+    }
+
+
+def show(row: dict[str, Any]) -> None:
+    print(f"{row['device']}: {row['case']}")
+    for name, time in row["baselines_us"].items():
+        print(f"  {name:<32}{time:>11.1f} us")
+    for name, ours in row["ours"].items():
+        target = ours["target"]
+        verdict = f"  target {target}x: {'met' if ours['ratio'] >= target else 'MISSED'}" if target else ""
+        print(f"  scifuse {name:<24}{ours['us']:>11.1f} us {ours['ratio']:>7.2f}x{verdict}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m scifuse.bench", description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: all that are present")
+    parser.add_argument("--only", default="", help="only the cases whose names contain this")
+    parser.add_argument("--seconds", type=float, default=1.0, help="timing for each candidate")
+    parser.add_argument("--json", type=pathlib.Path, help="also write the results to this file")
+    options = parser.parse_args()
+    # JAX would otherwise take most of the card's memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    present = ["cpu", *["cuda"] * (len(paths.devices()) > 1 and torch.cuda.is_available())]
+    devices = [device for device in present if options.device in (None, device)]
+    cases = [case for case in CASES if case.device in devices and options.only in case.name]
+    if not cases:
+        parser.error(f"no case matches; the devices here are {', '.join(present)}")
+    machine = {device: paths.describe(device) for device in devices}
+    machine |= {"scifuse": __version__, "torch": str(torch.__version__)}
+    for name, description in machine.items():
+        print(f"{name}: {description}")
+
+    rows = []
+    with torch.no_grad():
+        for case in cases:
+            rows.append(measure(case, options.seconds))
+            show(rows[-1])
+            if options.json:
+                options.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Times several candidates against each other: interleaved, in sustained loops."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+ROUNDS = 5
+
+
+def _wait_for_torch(result: Any) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+@dataclasses.dataclass
+class Candidate:
+    call: Callable[[], Any]
+    repeats: int = 1  # how many times one call does the work
+    wait: Callable[[Any], Any] = _wait_for_torch
+
+    def seconds(self, calls: int) -> float:
+        call = self.call
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            call()
+        self.wait(call())
+        return (time.perf_counter() - start) / calls
+
+
+def as_graph(call: Callable[[], Any]) -> Candidate:
+    """Device time. A graph holds enough calls that launching it does not count."""
+    eager = Candidate(call)
+    eager.seconds(3)
+    repeats = 20 if eager.seconds(3) < 500e-6 else 2
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            call()
+    return Candidate(graph.replay, repeats)
+
+
+def microseconds(candidates: dict[str, Candidate], seconds: float) -> dict[str, float]:
+    """Each candidate's median over the rounds, which together give it about `seconds`."""
+    calls = {}
+    for name, candidate in candidates.items():
+        candidate.seconds(2)
+        estimate = candidate.seconds(2)
+        if estimate < 1e-3:
+            estimate = candidate.seconds(20)
+        calls[name] = max(1, int(seconds / ROUNDS / estimate))
+    samples: dict[str, list[float]] = {name: [] for name in candidates}
+    for _ in range(ROUNDS):
+        for name, candidate in candidates.items():
+            samples[name].append(candidate.seconds(calls[name]) / candidate.repeats)
+    return {name: 1e6 * statistics.median(times) for name, times in samples.items()}

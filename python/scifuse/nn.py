@@ -1,0 +1,128 @@
+"""PyTorch modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from scifuse import _core
+from scifuse.opm._torch import outer_product_mean
+from scifuse.smc._inputs import split_key
+from scifuse.smc._operator import call as call_step
+from scifuse.smc._torch import as_tensors
+
+__all__ = ["OuterProductMean", "ParticleFilterStep"]
+
+
+class ParticleFilterStep(nn.Module):
+    """Predicts, weights and resamples a bootstrap filter for `x' = A x + w`, `y = C x' + v`.
+
+    `process_noise` and `obs_noise` are the standard deviations of `w` and `v`, and are read at
+    every call.
+    """
+
+    A: Tensor
+    C: Tensor
+
+    def __init__(self, state_dim: int, obs_dim: int, num_particles: int) -> None:
+        super().__init__()
+        self.state_dim = state_dim
+        self.obs_dim = obs_dim
+        self.num_particles = num_particles
+        self.register_buffer("A", torch.eye(state_dim) * 0.9)
+        self.register_buffer("C", torch.randn(obs_dim, state_dim) / 2)
+        self.process_noise: float | Tensor = 0.1
+        self.obs_noise: float | Tensor = 0.5
+
+    def forward(
+        self, particles: Tensor, log_weights: Tensor, observation: Tensor, key: Any = None
+    ) -> tuple[Tensor, Tensor]:
+        """Takes `[..., P, D]`, `[..., P]` and `[..., O]`; returns new particles and log-weights.
+
+        Without a key, the noise is `randn_like(particles)` and then one `rand` for each filter,
+        from torch's generator. With one (an integer, or a tensor of one) the kernel draws its own,
+        which is faster; each call then needs a new key.
+        """
+        A, C = _own(self, "A", self._buffers), _own(self, "C", self._buffers)
+        inputs = as_tensors((particles, log_weights, observation, A, C), A)
+        particles = inputs[0]
+        Q, process_noise = _noise(self.process_noise, inputs[3])
+        R, obs_noise = _noise(self.obs_noise, inputs[4])
+        normals = uniform = key_array = None
+        if key is None:
+            batch = particles.shape[:-2]
+            if inputs[1].shape[:-1] != batch or inputs[2].shape[:-1] != batch:
+                particles = _broadcast(inputs)
+            normals = torch.randn_like(particles)
+            uniform = torch.rand(particles.shape[:-2], device=particles.device)
+            key = 0
+        else:
+            key_array, key = split_key(key)
+        scales, draws = (process_noise, obs_noise), (normals, uniform, key_array)
+        outputs = call_step((*inputs, Q, R), scales, draws, (key, 0, 0, False, True), False)
+        return outputs[0], outputs[1]
+
+    def extra_repr(self) -> str:
+        return f"{self.state_dim}, {self.obs_dim}, {self.num_particles}"
+
+
+def _own(module: nn.Module, name: str, store: dict[str, Any]) -> Any:
+    """`getattr(module, name)`, without the microsecond that a module's own look-up takes."""
+    return store[name] if name in store else getattr(module, name)
+
+
+def _noise(deviation: Any, matrix: Tensor) -> tuple[Tensor | None, float]:
+    """A covariance for the rows of `matrix`, or else one standard deviation for them all."""
+    if not isinstance(deviation, Tensor):
+        return None, float(deviation)
+    return torch.diag(deviation.to(matrix).square().expand(matrix.shape[-2])), 1.0
+
+
+def _broadcast(inputs: tuple[Tensor, ...]) -> Tensor:
+    """The particles, over the whole batch, so that each filter gets noise of its own."""
+    particles, log_weights, observation = inputs[:3]
+    shapes = (particles.shape[:-2], log_weights.shape[:-1], observation.shape[:-1])
+    try:
+        batch = torch.broadcast_shapes(*shapes)
+    except RuntimeError:
+        return particles  # the core names the argument
+    return particles.expand(*batch, *particles.shape[-2:])
+
+
+class OuterProductMean(nn.Module):
+    """Turns an alignment into an update of the pair representation. It has no backward pass.
+
+    `convention` is that of `scifuse.outer_product_mean`.
+    """
+
+    def __init__(
+        self, msa_dim: int, pair_dim: int, hidden_dim: int = 32, convention: str = "per_residue"
+    ) -> None:
+        super().__init__()
+        _core.check_convention(convention)
+        self.convention = convention
+        self.count_eps = 1e-3
+        self.layer_norm = nn.LayerNorm(msa_dim)
+        self.proj_a = nn.Linear(msa_dim, hidden_dim)
+        self.proj_b = nn.Linear(msa_dim, hidden_dim)
+        self.out_proj = nn.Linear(hidden_dim**2, pair_dim)
+
+    def forward(self, msa_repr: Tensor, msa_mask: Tensor | None = None) -> Tensor:
+        """Takes `[..., S, N, msa_dim]` and `[..., S, N]`; returns `[..., N, N, pair_dim]`."""
+        layers: Any = self._modules
+        weights: tuple[Any, ...] = ()
+        for name in ("layer_norm", "proj_a", "proj_b", "out_proj"):
+            layer = layers[name]
+            # Only the parameters are used, so a wrapper's own forward would be skipped silently.
+            if not isinstance(layer, (nn.Linear, nn.LayerNorm)):
+                raise TypeError(f"{name} is a {type(layer).__name__}; expected torch's own layer")
+            store = layer._parameters
+            weights += (_own(layer, "weight", store), _own(layer, "bias", store))
+        norm_eps = layers["layer_norm"].eps
+        result: Tensor = outer_product_mean(
+            msa_repr, msa_mask, weights, self.convention, norm_eps, self.count_eps
+        )
+        return result
+
+    def extra_repr(self) -> str:
+        return f"convention={self.convention!r}"

@@ -1,0 +1,70 @@
+"""Turns what users pass into arrays of one type, and into a key."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scifuse._adapters import first_tensor, type_name
+from scifuse._adapters import numpy as numpy_adapter
+
+REALS = ("float32", "float64")
+
+
+class Input(NamedTuple):
+    name: str
+    array: Any  # NumPy's or torch's
+    declared: str | None  # its floating type; None for integers and plain Python, which never decide
+
+
+def read(name: str, value: Any) -> Input:
+    if type(value) is not np.ndarray and first_tensor((value,)) is not None:
+        if value.is_complex():
+            raise TypeError(f"{name} has type {value.dtype}; expected real numbers")
+        return Input(name, value, type_name(value.dtype) if value.is_floating_point() else None)
+    array = numpy_adapter.as_array(name, value)
+    return Input(name, array, numpy_adapter.declared_float(value, array))
+
+
+def real_type(inputs: Iterable[Input], dtype: Any, widen: bool = False) -> str:
+    """float64, unless `dtype` or every floating array says float32. `widen` admits 16-bit arrays."""
+    if dtype is not None:
+        chosen = dtype.__name__ if isinstance(dtype, type) else type_name(dtype)
+        chosen = "float64" if chosen == "float" else chosen
+        if chosen not in REALS:
+            raise TypeError(f"dtype is {dtype!r}; expected float32 or float64")
+        return chosen
+    single = double = False
+    for name, _, declared in inputs:
+        if declared == "float64":
+            double = True
+        elif declared == "float32" or (declared and widen):
+            single = True
+        elif declared:
+            raise TypeError(f"{name} has type {declared}; expected float32 or float64, or `dtype=`")
+    return "float32" if single and not double else "float64"
+
+
+def integer(name: str, value: Any, end: int = 2**63) -> int:
+    if not isinstance(value, int):
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} is {value!r}; expected an integer") from None
+    if not -(2**63) <= value < end:
+        raise ValueError(f"{name} is {value}; expected an integer that fits 64 bits")
+    return int(value)
+
+
+def split_key(key: Any) -> tuple[Any, int]:
+    """(a tensor that holds the key, 0), or (None, the key as a signed 64-bit integer)."""
+    if not isinstance(key, int):
+        if first_tensor((key,)) is not None:
+            if key.is_floating_point() or key.is_complex():
+                raise TypeError(f"key has type {key.dtype}; expected an integer")
+            return key.long(), 0
+        if isinstance(key, np.ndarray) and key.size == 1:
+            key = key.item()
+    key = integer("key", key, 2**64)
+    return None, key - 2**64 if key >= 2**63 else key

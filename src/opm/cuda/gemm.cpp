@@ -1,0 +1,140 @@
+// cuBLASLt, loaded on first use, so that importing the library needs neither it nor a driver.
+#include "opm/gemm.h"
+
+#include <cublasLt.h>
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+
+#include "opm/layout.h"
+#include "runtime/checks.h"
+#include "runtime/launch.h"
+
+namespace scifuse::opm {
+namespace {
+
+void* find_symbol(const char* name) {
+  static void* const library = [] {
+    const std::string file = "libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR);
+    if (void* opened = dlopen(file.c_str(), RTLD_NOW)) return opened;
+    fail<std::runtime_error>("this shape needs ", file, ", which was not found; install CUDA ",
+                             CUBLAS_VER_MAJOR, " or a PyTorch built for it");
+  }();
+  if (void* symbol = dlsym(library, name)) return symbol;
+  fail<std::runtime_error>("cuBLASLt has no ", name);
+}
+
+#define SCIFUSE_CUBLAS(function, ...)                                                        \
+  [&] {                                                                                      \
+    static const auto pointer = reinterpret_cast<decltype(&function)>(find_symbol(#function)); \
+    const cublasStatus_t status = pointer(__VA_ARGS__);                                      \
+    if (status != CUBLAS_STATUS_SUCCESS) fail<std::runtime_error>(#function " failed: ", status); \
+  }()
+
+cublasLtHandle_t current_handle() {
+  static std::mutex mutex;
+  static std::map<int, cublasLtHandle_t> handles;
+  int device = 0;
+  cuda::check(cudaGetDevice(&device), "find the current device");
+  const std::lock_guard lock(mutex);
+  cublasLtHandle_t& handle = handles[device];
+  if (!handle) SCIFUSE_CUBLAS(cublasLtCreate, &handle);
+  return handle;
+}
+
+// Setting cuBLASLt up may allocate, which would otherwise end a graph capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+cudaDataType cuda_type(DType type) {
+  constexpr std::array kTypes{CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F};
+  return kTypes.at(static_cast<std::size_t>(type));
+}
+
+// cuBLASLt is column-major, so it is given each matrix's transpose and computes C' = B' A'.
+cublasLtMatrixLayoutOpaque_t layout_of(const Matrix& matrix, int64_t rows, int64_t columns,
+                                       int64_t batch) {
+  cublasLtMatrixLayoutOpaque_t layout;
+  if (matrix.transposed) std::swap(rows, columns);
+  SCIFUSE_CUBLAS(cublasLtMatrixLayoutInit_internal, &layout, sizeof layout, cuda_type(matrix.dtype),
+                 columns, rows, matrix.pitch);
+  const auto set = [&](cublasLtMatrixLayoutAttribute_t which, auto value) {
+    SCIFUSE_CUBLAS(cublasLtMatrixLayoutSetAttribute, &layout, which, &value, sizeof value);
+  };
+  if (batch > 1) {
+    set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
+    set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
+  }
+  return layout;
+}
+
+cublasLtMatmulDescOpaque_t describe(const Gemm& gemm) {
+  const bool wide = gemm.A.dtype == DType::float64;
+  const bool tf32 = gemm.tf32 && gemm.A.dtype == DType::float32;
+  cublasLtMatmulDescOpaque_t operation;
+  SCIFUSE_CUBLAS(cublasLtMatmulDescInit_internal, &operation, sizeof operation,
+                 wide ? CUBLAS_COMPUTE_64F : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                 wide ? CUDA_R_64F : CUDA_R_32F);
+  const auto orient = [&](cublasLtMatmulDescAttributes_t which, const Matrix& matrix) {
+    const cublasOperation_t value = matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    SCIFUSE_CUBLAS(cublasLtMatmulDescSetAttribute, &operation, which, &value, sizeof value);
+  };
+  orient(CUBLASLT_MATMUL_DESC_TRANSA, gemm.B);
+  orient(CUBLASLT_MATMUL_DESC_TRANSB, gemm.A);
+  return operation;
+}
+
+cublasLtMatmulPreferenceOpaque_t preferences() {
+  cublasLtMatmulPreferenceOpaque_t preference;
+  SCIFUSE_CUBLAS(cublasLtMatmulPreferenceInit_internal, &preference, sizeof preference);
+  const auto set = [&](cublasLtMatmulPreferenceAttributes_t which, auto value) {
+    SCIFUSE_CUBLAS(cublasLtMatmulPreferenceSetAttribute, &preference, which, &value, sizeof value);
+  };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kLibraryBytes});
+  // Split sums are then added in a fixed order and at full precision.
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  for (const auto which :
+       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    set(which, uint32_t{16});
+  }
+  return preference;
+}
+
+}  // namespace
+
+void cuda_gemm(const Gemm& gemm, void* space, void* stream) {
+  const RelaxedCapture relaxed;
+  cublasLtHandle_t handle = current_handle();
+  auto operation = describe(gemm);
+  auto A = layout_of(gemm.A, gemm.m, gemm.k, gemm.batch);
+  auto B = layout_of(gemm.B, gemm.k, gemm.n, gemm.batch);
+  auto C = layout_of(gemm.C, gemm.m, gemm.n, gemm.batch);
+  auto preference = preferences();
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  SCIFUSE_CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle, &operation, &B, &A, &C, &C, &preference, 1,
+                 &best, &found);
+  if (found == 0) {
+    fail<std::runtime_error>("cuBLASLt has no kernel for ", gemm.m, " x ", gemm.n, " x ", gemm.k);
+  }
+
+  const float one = 1;
+  const double wide_one = 1, zero = 0;  // zero reads the same in both types
+  const void* alpha = gemm.A.dtype == DType::float64 ? static_cast<const void*>(&wide_one) : &one;
+  void* result = const_cast<void*>(gemm.C.data);
+  SCIFUSE_CUBLAS(cublasLtMatmul, handle, &operation, alpha, gemm.B.data, &B, gemm.A.data, &A, &zero,
+                 result, &C, result, &C, &best.algo, space, kLibraryBytes,
+                 static_cast<cudaStream_t>(stream));
+}
+
+}  // namespace scifuse::opm

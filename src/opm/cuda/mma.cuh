@@ -1,0 +1,182 @@
+// A warp's 16 x 8 x 32 product on the tensor cores of sm_80 and later, for all four types.
+//
+// Lane 4 g + t brings elements 8 t to 8 t + 7 of rows g and g + 8 of A and of column g of B. The
+// instructions number the inner axis differently, but they do so for both operands alike, so plain
+// vector loads feed them. The lane receives columns 2 t and 2 t + 1 of those two rows.
+#pragma once
+
+#include <type_traits>
+
+#include "opm/element.h"
+#include "scifuse/device.cuh"
+
+namespace scifuse::opm {
+
+template <class T>
+using Accumulator = std::conditional_t<sizeof(T) == 8, double, float>;
+
+template <class T>
+using Eight = Vector<T, 8>;
+
+__device__ inline int quad_index() { return lane_index() / 4; }    // g
+__device__ inline int lane_in_quad() { return lane_index() % 4; }  // t
+
+// Which column of B to bring as column g of product `tile`, so that the lane's results over `Tiles`
+// products are 2 * Tiles consecutive columns.
+template <int Tiles>
+__device__ int interleaved_column(int tile, int g) {
+  return g / 2 * (2 * Tiles) + tile * 2 + g % 2;
+}
+
+template <class T, int N = 8>
+__device__ Vector<T, N> load_vector(const void* array, int64_t index) {
+  return *reinterpret_cast<const Vector<T, N>*>(static_cast<const T*>(array) + index);
+}
+
+template <class T, int N>
+__device__ void store_vector(void* array, int64_t index, const Vector<T, N>& value) {
+  *reinterpret_cast<Vector<T, N>*>(static_cast<T*>(array) + index) = value;
+}
+
+// Two 16-bit values in a word.
+template <class T>
+__device__ uint32_t round_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <class T, int N>
+__device__ Vector<T, N> round_to(const Vector<Accumulator<T>, N>& x) {
+  if constexpr (sizeof(T) == 2) {
+    Vector<uint32_t, N / 2> words;
+    SCIFUSE_UNROLL
+    for (int k = 0; k < N / 2; ++k) words.element[k] = round_pair<T>(x.element[2 * k], x.element[2 * k + 1]);
+    return reinterpret_cast<const Vector<T, N>&>(words);
+  } else {
+    return x;
+  }
+}
+
+template <class T, int N>
+__device__ Vector<Accumulator<T>, N> widen(const Vector<T, N>& x) {
+  Vector<Accumulator<T>, N> wide;
+  SCIFUSE_UNROLL
+  for (int k = 0; k < N; ++k) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const uint32_t word = reinterpret_cast<const uint32_t*>(x.element)[k / 2];
+      wide.element[k] = __uint_as_float(k % 2 ? word & 0xffff0000 : word << 16);
+    } else {
+      wide.element[k] = convert<Accumulator<T>>(x.element[k]);
+    }
+  }
+  return wide;
+}
+
+// Zeros if `array` is null.
+template <class T, int N = 8>
+__device__ Vector<Accumulator<T>, N> load_bias(const void* array, int index) {
+  return array ? widen(load_vector<T, N>(array, index)) : Vector<Accumulator<T>, N>{};
+}
+
+__device__ inline float nearest_tf32(float x) {
+  return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
+}
+
+// 16 x 8 x 8. The instruction ignores each operand's low 13 bits.
+__device__ inline void mma_tf32(float (&sum)[4], const float* top, const float* bottom, const float* b) {
+  const auto r = [](float x) { return __float_as_uint(x); };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(r(top[0])), "r"(r(bottom[0])), "r"(r(top[1])), "r"(r(bottom[1])), "r"(r(b[0])), "r"(r(b[1])));
+}
+
+template <class T>
+struct Operand {
+  Eight<T> value;
+
+  Operand() = default;
+  __device__ explicit Operand(const Eight<T>& x) : value(x) {}
+};
+
+// float32 is the sum of two TF32 numbers.
+template <>
+struct Operand<float> {
+  float high[8], low[8];
+
+  Operand() = default;
+  __device__ explicit Operand(const Eight<float>& x) {
+    SCIFUSE_UNROLL
+    for (int k = 0; k < 8; ++k) {
+      high[k] = nearest_tf32(x.element[k]);
+      low[k] = x.element[k] - high[k];
+    }
+  }
+};
+
+template <class T>
+__device__ void mma(float (&sum)[4], const Operand<T>& top, const Operand<T>& bottom, const Operand<T>& b) {
+  const auto word = [](const Operand<T>& x, int k) {
+    return reinterpret_cast<const uint32_t*>(x.value.element)[k];
+  };
+#define SCIFUSE_MMA(type)                                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                      \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                    \
+      : "r"(word(top, k)), "r"(word(bottom, k)), "r"(word(top, k + 1)), "r"(word(bottom, k + 1)), \
+        "r"(word(b, k)), "r"(word(b, k + 1)))
+  SCIFUSE_UNROLL
+  for (int k = 0; k < 4; k += 2) {
+    if constexpr (std::is_same_v<T, Float16>) {
+      SCIFUSE_MMA("f16");
+    } else {
+      SCIFUSE_MMA("bf16");
+    }
+  }
+#undef SCIFUSE_MMA
+}
+
+// Tensor cores truncate as they add, so the large terms are added to `sum` outside them.
+__device__ inline void mma(float (&sum)[4], const Operand<float>& top, const Operand<float>& bottom,
+                           const Operand<float>& b) {
+  SCIFUSE_UNROLL
+  for (int half = 0; half < 8; half += 4) {
+    float part[4] = {};
+    SCIFUSE_UNROLL
+    for (int k = half; k < half + 4; k += 2) {
+      mma_tf32(part, top.low + k, bottom.low + k, b.high + k);
+      mma_tf32(part, top.high + k, bottom.high + k, b.low + k);
+    }
+    SCIFUSE_UNROLL
+    for (int k = half; k < half + 4; k += 2) mma_tf32(part, top.high + k, bottom.high + k, b.high + k);
+    SCIFUSE_UNROLL
+    for (int e = 0; e < 4; ++e) sum[e] += part[e];
+  }
+}
+
+__device__ inline void mma(double (&sum)[4], const Operand<double>& top,
+                           const Operand<double>& bottom, const Operand<double>& b) {
+  SCIFUSE_UNROLL
+  for (int e = 0; e < 16; ++e) {
+    const int k = e / 2, half = e % 2;
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+d"(sum[2 * half]), "+d"(sum[2 * half + 1])
+        : "d"((half ? bottom : top).value.element[k]), "d"(b.value.element[k]));
+  }
+}
+
+// The lane's consecutive columns of its top (0) or bottom (1) row, from `Tiles` interleaved products.
+template <int Tiles, class Real>
+__device__ Vector<Real, 2 * Tiles> row_of(const Real (*sum)[4], int half) {
+  Vector<Real, 2 * Tiles> row;
+  SCIFUSE_UNROLL
+  for (int k = 0; k < 2 * Tiles; ++k) row.element[k] = sum[k / 2][2 * half + k % 2];
+  return row;
+}
+
+}  // namespace scifuse::opm

@@ -1,0 +1,83 @@
+// Reads and writes elements whose type is known only at run time.
+#pragma once
+
+#include "scifuse/dtype.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#else
+#include <bit>
+#endif
+
+namespace scifuse::opm {
+
+#ifdef __CUDACC__
+using Float16 = __half;
+using BFloat16 = __nv_bfloat16;
+#else
+using Float16 = _Float16;
+
+class BFloat16 {
+ public:
+  // Rounds to nearest, ties to even.
+  SCIFUSE_INLINE explicit BFloat16(float x) {
+    const auto word = std::bit_cast<uint32_t>(x);
+    bits_ = static_cast<uint16_t>(is_nan(x) ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16);
+  }
+  SCIFUSE_INLINE explicit operator float() const {
+    return std::bit_cast<float>(static_cast<uint32_t>(bits_) << 16);
+  }
+
+ private:
+  uint16_t bits_;
+};
+#endif
+
+// The 16-bit types convert through float.
+template <class To, class From>
+SCIFUSE_INLINE To convert(From x) {
+  if constexpr (sizeof(To) == 2 || sizeof(From) == 2) {
+    return static_cast<To>(static_cast<float>(x));
+  } else {
+    return static_cast<To>(x);
+  }
+}
+
+// Calls body.template operator()<T>() with the C++ type of a floating `type`.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Body>
+SCIFUSE_INLINE auto with_floating(DType type, const Body& body) {
+  switch (type) {
+    case DType::float16:
+      return body.template operator()<Float16>();
+    case DType::bfloat16:
+      return body.template operator()<BFloat16>();
+    case DType::float32:
+      return body.template operator()<float>();
+    default:
+      return body.template operator()<double>();
+  }
+}
+
+template <class To>
+SCIFUSE_INLINE To load_element(const void* data, DType type, int64_t index) {
+  const auto load = [&]<class From>() { return convert<To>(static_cast<const From*>(data)[index]); };
+  if (is_floating(type)) return with_floating(type, load);
+  switch (type) {
+    case DType::uint8:
+      return load.template operator()<unsigned char>();
+    case DType::int8:
+      return load.template operator()<signed char>();
+    case DType::int16:
+      return load.template operator()<short>();
+    case DType::int32:
+      return load.template operator()<int32_t>();
+    default:
+      return load.template operator()<int64_t>();
+  }
+}
+
+}  // namespace scifuse::opm

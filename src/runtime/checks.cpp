@@ -1,0 +1,60 @@
+#include "runtime/checks.h"
+
+namespace scifuse {
+
+const char* name_of(DType type) {
+  static constexpr std::array kNames{"float16", "bfloat16", "float32", "float64", "uint8",
+                                     "int8",    "int16",    "int32",   "int64"};
+  return kNames.at(static_cast<std::size_t>(type));
+}
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  out << '[';
+  for (int axis = 0; axis < shape.rank; ++axis) out << (axis > 0 ? ", " : "") << shape.size[axis];
+  return out << ']';
+}
+
+std::ostream& operator<<(std::ostream& out, DType type) { return out << name_of(type); }
+
+std::ostream& operator<<(std::ostream& out, Device device) {
+  return device.is_cuda() ? out << "cuda:" << device.cuda_index : out << "cpu";
+}
+
+void check_rank(Named given, int own_rank, std::string_view axes) {
+  if (given.tensor.shape.rank >= own_rank) return;
+  fail<ValueError>(given.name, " has shape ", given.tensor.shape, "; expected ", axes);
+}
+
+void check_own_shape(Named given, const Shape& own, std::string_view axes) {
+  const Shape& shape = given.tensor.shape;
+  bool matches = shape.rank >= own.rank;
+  for (int axis = 1; matches && axis <= own.rank; ++axis) {
+    matches = shape.from_end(axis) == own.from_end(axis);
+  }
+  if (matches) return;
+  fail<ValueError>(given.name, " has shape ", shape, "; expected ", axes, ", ending in ", own);
+}
+
+void check_shape(Named given, const Shape& shape, std::string_view axes) {
+  if (given.tensor.shape == shape) return;
+  fail<ValueError>(given.name, " has shape ", given.tensor.shape, "; expected ", axes, " = ", shape);
+}
+
+void check_size(const char* name, const char* what, int64_t size, int64_t limit) {
+  if (size >= 1 && size <= limit) return;
+  fail<ValueError>(name, " has ", size, " ", what, "; expected 1 to ", limit);
+}
+
+void check_same_device(Named given, Named reference) {
+  if (given.tensor.device == reference.tensor.device) return;
+  fail<ValueError>(given.name, " is on ", given.tensor.device, ", but ", reference.name, " is on ",
+                   reference.tensor.device, "; expected one device");
+}
+
+void check_same_dtype(Named given, Named reference) {
+  if (given.tensor.dtype == reference.tensor.dtype) return;
+  fail<TypeError>(given.name, " has type ", given.tensor.dtype, ", but ", reference.name,
+                  " has type ", reference.tensor.dtype, "; expected one type");
+}
+
+}  // namespace scifuse

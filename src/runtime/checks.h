@@ -1,0 +1,35 @@
+// The checks that both operators make of their arguments.
+#pragma once
+
+#include <sstream>
+#include <string_view>
+
+#include "scifuse/tensor.h"
+
+namespace scifuse {
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+std::ostream& operator<<(std::ostream& out, DType type);
+std::ostream& operator<<(std::ostream& out, Device device);
+
+template <class Error, class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw Error(message.str());
+}
+
+struct Named {
+  const char* name;
+  const Tensor& tensor;
+};
+
+// `axes` describes the shape to the user, as in "[..., P, D]".
+void check_rank(Named given, int own_rank, std::string_view axes);
+void check_own_shape(Named given, const Shape& own, std::string_view axes);  // batches allowed
+void check_shape(Named given, const Shape& shape, std::string_view axes);
+void check_size(const char* name, const char* what, int64_t size, int64_t limit);
+void check_same_device(Named given, Named reference);
+void check_same_dtype(Named given, Named reference);
+
+}  // namespace scifuse

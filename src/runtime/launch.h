@@ -1,0 +1,65 @@
+// Launches a kernel on the current device.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+#include <atomic>
+
+#include "scifuse/runtime.h"
+
+namespace scifuse::cuda {
+
+// Throws, saying that CUDA could not do `what`.
+void check(cudaError_t status, const char* what);
+
+struct Queue {
+  Device device;
+  DeviceProperties properties;
+  void* stream;
+};
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// From Hopper on, the kernel may start while the one before it in the stream is ending, so it must
+// call await_previous_kernel() before it touches global memory.
+template <auto Kernel, class... Arguments>
+void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments) {
+  const bool hopper = queue.properties.compute_capability >= 90;
+  static std::atomic<uint64_t> configured{0};  // a bit for each device
+  const uint64_t bit = queue.device.cuda_index < 64 ? uint64_t{1} << queue.device.cuda_index : 0;
+  if ((grid.shared_bytes > 32 * 1024 || grid.cluster > 8) && (configured & bit) == 0) {
+    cudaFuncAttributes kernel{};
+    check(cudaFuncGetAttributes(&kernel, Kernel), "load a kernel");
+    const auto room = queue.properties.shared_bytes_per_block - static_cast<int>(kernel.sharedSizeBytes);
+    check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room),
+          "raise a kernel's shared memory");
+    if (hopper) {
+      check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+            "allow large clusters");
+    }
+    configured |= bit;
+  }
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{
+      .gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+      .blockDim = dim3(static_cast<unsigned>(grid.threads)),
+      .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+      .stream = static_cast<cudaStream_t>(queue.stream),
+      .attrs = attributes.data(),
+      .numAttrs = hopper ? (grid.cluster > 1 ? 2U : 1U) : 0U,
+  };
+  check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launch a kernel");
+}
+
+}  // namespace scifuse::cuda

@@ -1,0 +1,69 @@
+"""Fixtures that run a test on every device, kernel path and instruction set that is present."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from scifuse import paths
+
+HAS_CUDA = len(paths.devices()) > 1 and torch.cuda.is_available()
+DEVICES = ["cpu", "cuda"] if HAS_CUDA else ["cpu"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("SCIFUSE_EXAMPLES", "25")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _targets(operator, paths_of):
+    for device in DEVICES:
+        for path in paths_of(device):
+            for isa in paths.instruction_sets() if device == "cpu" else [None]:
+                name = "-".join(filter(None, (device, path, isa)))
+                yield pytest.param((device, {operator: path, "isa": isa}), id=name)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def cuda():
+    if not HAS_CUDA:
+        pytest.skip("needs a GPU")
+    return "cuda"
+
+
+@pytest.fixture(params=_targets("step", lambda device: paths.step_paths()))
+def step_device(request):
+    device, preferences = request.param
+    with paths.prefer(**preferences):
+        yield device
+
+
+@pytest.fixture(params=_targets("opm", paths.opm_paths))
+def opm_device(request):
+    device, preferences = request.param
+    with paths.prefer(**preferences):
+        yield device
+
+
+@pytest.fixture(autouse=True)
+def _poison_new_memory():
+    """Fills torch's fresh arrays with NaN, so that an output that is not overwritten shows."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)

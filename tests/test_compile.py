@@ -1,0 +1,82 @@
+"""The operators under torch.compile and the other tracers."""
+
+import numpy as np
+import pytest
+import torch
+from opm_reference import ours
+from smc_reference import assert_same_bits, problem
+from test_modules import filter_case, opm_case, seeded
+
+from scifuse import smc
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_filter_module(device):
+    module, inputs = filter_case(device)
+    compiled = torch.compile(module, fullgraph=True, options={"fallback_random": True})
+    inputs[0].requires_grad_()
+    for module.process_noise in (0.1, 0.3):
+        found, expected = seeded(compiled, *inputs), seeded(module, *inputs)
+        assert_same_bits(found, expected)
+        gradients = (torch.autograd.grad(out[0].square().sum(), inputs[0]) for out in (found, expected))
+        torch.testing.assert_close(*gradients)
+
+
+def test_identical_calls_draw_different_noise(device):
+    module, inputs = filter_case(device)
+    model = smc.LinearGaussian(A=module.A, C=module.C, Q=np.eye(4).tolist(), R=np.eye(2).tolist())
+
+    def twice_each():
+        return [module(*inputs)[0] for _ in range(2)] + [smc.step(model, *inputs)[0] for _ in range(2)]
+
+    a, b, c, d = torch.compile(twice_each, fullgraph=True)()
+    assert (a != b).float().mean() > 0.99
+    assert (c != d).float().mean() > 0.99
+
+
+def test_new_keys_and_times_do_not_recompile(device):
+    x, log_w, y, A, C, Q, R = problem(device, (2,), 50, 3, 2)
+
+    def step(key, t):
+        return smc.step(smc.LinearGaussian(A=A, C=C, Q=Q, R=R), x, log_w, y, key=key, t=t)
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for k in range(2, 20):  # more than the compiler's limit on recompilations
+        assert_same_bits(compiled(k, k + 1), step(k, k + 1))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_opm_module(device, autocast):
+    module, _ = opm_case(device)
+    compiled = torch.compile(module, fullgraph=True)
+    with torch.autocast(device, torch.bfloat16, autocast):
+        for depth in (8, 70):
+            inputs = opm_case(device, depth)[1]
+            result = compiled(*inputs)
+            assert torch.equal(result, module(*inputs))
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        result.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_tracers_see_the_operator(device):
+    module, (msa, mask) = opm_case(device)
+    module.requires_grad_(False)
+    weights = tuple(module.parameters())
+    for traced in (
+        torch.jit.trace(module, (msa, mask)),
+        torch.export.export(module, (msa, mask)).module(),
+        torch.compile(lambda *x: ours(*x, weights, "per_residue"), fullgraph=True, backend="eager"),
+    ):
+        assert torch.equal(traced(-msa, mask), module(-msa, mask))
+    assert module.to("meta")(msa.to("meta"), mask.to("meta")).shape == (2, 20, 20, 64)
+
+
+def test_step_operator_is_well_formed(device):
+    x, *rest = problem(device, (2,), 50, 3, 2)
+    options = (1.0, 1.0, None, None, None, 3, 1, 0, False, True, False, True)
+    torch.library.opcheck(torch.ops.scifuse.smc_step.default, (x.requires_grad_(), *rest, *options))

@@ -1,0 +1,225 @@
+"""The two modules as parts of a PyTorch program."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from opm_reference import exact, relative_error
+from smc_reference import assert_same_bits, problem
+
+from scifuse import smc
+from scifuse.bench import plain_torch
+from scifuse.nn import OuterProductMean, ParticleFilterStep
+
+
+def filter_case(device, dtype=torch.float32, count=1024, size=4):
+    module = ParticleFilterStep(size, 2, count).to(device, dtype)
+    module.A += torch.randn_like(module.A) / 10
+    return module, problem(device, (3,), count, size, 2, dtype)[:3]
+
+
+def opm_case(device, depth=8):
+    msa, mask = torch.randn(2, depth, 20, 64), torch.rand(2, depth, 20) < 0.9
+    return OuterProductMean(64, 64).to(device), [msa.to(device), mask.float().to(device)]
+
+
+def seeded(function, *arguments, **options):
+    torch.manual_seed(1)
+    result = function(*arguments, **options)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def plain_step(module, *inputs):
+    return seeded(plain_torch.step, *inputs, module.A, module.C, module.process_noise, module.obs_noise)
+
+
+@pytest.fixture(params=[filter_case, opm_case])
+def case(request, device):
+    return request.param(device)
+
+
+@pytest.mark.parametrize(("count", "size"), [(1024, 4), (777, 5), (3, 1), (2000, 20)])
+def test_filter_follows_torchs_random_stream(step_device, count, size):
+    module, inputs = filter_case(step_device, count=count, size=size)
+    for module.process_noise, module.obs_noise in ((0.1, 0.5), (0.7, 2.0)):
+        particles, log_weights = seeded(module, *inputs)
+        after = torch.rand(4, device=step_device)
+        expected, expected_log_weights = plain_step(module, *inputs)
+        assert torch.equal(torch.rand(4, device=step_device), after)
+        # The plain float32 running sum puts a few slots on a neighbour.
+        assert ((particles - expected).abs().amax(-1) < 1e-5).float().mean() > 0.995
+        torch.testing.assert_close(log_weights, expected_log_weights)
+
+
+def test_filter_takes_tensors_as_noise_and_broadcasts(device):
+    module, (x, log_w, y) = filter_case(device, torch.float64)
+    expected = seeded(module, x[0].repeat(3, 1, 1), log_w, y)
+    module.process_noise = torch.full((4,), 0.1, dtype=torch.float64)
+    module.obs_noise = torch.tensor(0.5)
+    torch.testing.assert_close(seeded(module, x[0], log_w, y), expected)
+
+
+def test_filter_with_a_key_is_the_functional_step(device):
+    module, inputs = filter_case(device, torch.float64)
+    Q, R = (torch.eye(n).to(module.A) * s**2 for n, s in ((4, 0.1), (2, 0.5)))
+    model = smc.LinearGaussian(A=module.A, C=module.C, Q=Q, R=R, starts_before_data=True)
+    torch.testing.assert_close(module(*inputs, key=9), smc.step(model, *inputs, key=9, t=0)[:2])
+
+
+@pytest.mark.parametrize("name", ["process_noise", "obs_noise"])
+def test_bad_noise_is_named(name):
+    module, inputs = filter_case("cpu")
+    setattr(module, name, float("nan"))
+    with pytest.raises(ValueError, match=f"^{name} "):
+        module(*inputs)
+
+
+def test_gradient_matches_plain_pytorch(step_device):
+    module, inputs = filter_case(step_device, torch.float64, count=300)
+    leaves = [inputs[0].requires_grad_(), module.A.requires_grad_()]
+    direction = torch.randn_like(inputs[0])
+    outputs = seeded(module, *inputs)
+    assert not outputs[1].requires_grad
+    torch.testing.assert_close(
+        torch.autograd.grad(outputs[0], leaves, direction),
+        torch.autograd.grad(plain_step(module, *inputs)[0], leaves, direction),
+    )
+
+
+@pytest.mark.parametrize("t", [0, 1])
+def test_gradient_of_a_broadcast_step_to_second_order(device, t):
+    x, log_w, y, A, C, Q, R = problem(device, (2,), 5, 2, 1, torch.float64)
+
+    def particles(x, A):
+        return smc.step(smc.LinearGaussian(A=A, C=C, Q=Q, R=R), x, log_w, y, key=0, t=t).particles
+
+    leaves = (x[0].clone().requires_grad_(), A.requires_grad_())
+    assert torch.autograd.gradcheck(particles, leaves)
+    assert torch.autograd.gradgradcheck(particles, leaves)
+
+
+def test_gradients_that_do_not_exist_are_errors(device):
+    x, log_w, y, A, C, Q, R = problem(device, (), 5, 2, 1)
+    model = smc.LinearGaussian(A=A, C=C.requires_grad_(), Q=Q.requires_grad_(), R=R)
+    with pytest.raises(NotImplementedError, match="log_likelihood"):
+        smc.step(model, x, log_w, y).log_likelihood.backward()
+    with pytest.raises(NotImplementedError, match="process noise"):
+        smc.step(model, x, log_w, y).particles.sum().backward()
+    module, (msa, mask) = opm_case(device)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        module(msa, mask).sum().backward()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda msa: module(msa, mask), (msa,), (msa,))
+
+
+def test_state_dicts():
+    assert list(ParticleFilterStep(4, 2, 8).state_dict()) == ["A", "C"]
+    layers = ("layer_norm", "proj_a", "proj_b", "out_proj")
+    keys = [f"{layer}.{name}" for layer in layers for name in ("weight", "bias")]
+    assert list(OuterProductMean(8, 4).state_dict()) == keys
+
+
+@pytest.mark.parametrize("convention", ["per_residue", "esmfold"])
+def test_opm_module_uses_its_convention_and_current_weights(device, convention):
+    _, (msa, mask) = opm_case(device)
+    module = OuterProductMean(64, 24, 8, convention=convention).to(device)
+    torch.nn.utils.parametrizations.weight_norm(module.proj_a)
+    layers = (module.layer_norm, module.proj_a, module.proj_b, module.out_proj)
+    with torch.no_grad():
+        for _ in range(2):
+            module.out_proj.weight.normal_()
+            weights = [w for layer in layers for w in (layer.weight, layer.bias)]
+            assert relative_error(module(msa, mask), exact(msa, mask, weights, convention)) < 1e-6
+
+
+def test_opm_module_refuses_what_it_would_ignore():
+    with pytest.raises(ValueError, match=r"^convention "):
+        OuterProductMean(8, 4, convention="alphafold2")
+    module, inputs = opm_case("cpu")
+    module.proj_a = torch.nn.Sequential(module.proj_a)
+    with pytest.raises(TypeError, match=r"^proj_a "):
+        module(*inputs)
+
+
+def test_copies_and_pickles(case):
+    module, inputs = case
+    expected = seeded(module, *inputs)
+    for clone in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert_same_bits(seeded(clone, *inputs), expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(case, mode):
+    module, inputs = case
+    expected = seeded(module, *inputs)
+    with mode():
+        assert_same_bits(seeded(module, *inputs), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_opm_under_autocast(opm_device, dtype):
+    module, (msa, mask) = opm_case(opm_device)
+    weights = tuple(module.parameters())
+    for given in (msa, msa.half(), msa.bfloat16()):
+        truth = exact(given, mask, weights, "per_residue")
+        with torch.autocast(opm_device, dtype):
+            result = module(given, mask)
+            theirs = plain_torch.outer_product_mean(given.float(), mask, weights)
+        assert result.dtype == theirs.dtype == dtype
+        assert relative_error(result, truth) <= 2 * relative_error(theirs, truth)
+
+
+def test_filter_stays_in_float32_under_autocast(device):
+    module, (x, log_w, y) = filter_case(device)
+    y = y.bfloat16()
+    expected = seeded(module, x, log_w, y.float())
+    with torch.autocast(device, torch.bfloat16):
+        assert_same_bits(seeded(module, x, log_w, y), expected)
+
+
+def test_side_stream(cuda, case):
+    module, inputs = case
+    module.to(cuda)
+    inputs = [array.to(cuda) for array in inputs]
+    expected = seeded(module, *inputs)
+    late = torch.zeros_like(inputs[0])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # a launch on any other stream would read the zeros
+        result = seeded(module, late.copy_(inputs[0]), *inputs[1:])
+    torch.cuda.synchronize()
+    assert_same_bits(result, expected)
+
+
+def capture(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = function()
+    return lambda: (graph.replay(), output.clone())[1]
+
+
+def test_graph_replays_draw_fresh_noise(cuda, step_device):
+    module, inputs = filter_case(cuda, count=3000)
+    model = smc.LinearGaussian(A=module.A, C=module.C, Q=module.A @ module.A.T, R=module.C @ module.C.T)
+    key = torch.tensor(0, device=cuda)
+    for function in (
+        lambda: module(*inputs)[0],
+        lambda: module(*inputs, key=key.add_(1))[0],
+        lambda: smc.step(model, *inputs)[0],
+    ):
+        replay = capture(function)
+        first, second = replay(), replay()
+        assert first.isfinite().all()
+        assert (first != second).float().mean() > 0.99
+    assert torch.equal(capture(lambda: module(*inputs, key=key)[0])(), module(*inputs, key=2)[0])
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_graph_replays_read_new_inputs(cuda, opm_device, autocast):
+    module, (msa, mask) = opm_case(cuda)
+    with torch.no_grad(), torch.autocast(cuda, torch.bfloat16, autocast):
+        replay = capture(lambda: module(msa, mask))
+        msa.normal_()
+        module.out_proj.weight.normal_()
+        assert torch.equal(replay(), module(msa, mask))
