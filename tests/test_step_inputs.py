@@ -191,7 +191,7 @@ def test_sizes_past_the_limits_are_refused_before_any_copy(device, shape, dtype)
     with pytest.raises(ValueError, match=r"^particles "):
         public_step(x, log_w, y, *model)
     with pytest.raises(ValueError, match=r"^particles "):
-        public_step(np.broadcast_to(x[(0,) * x.ndim].cpu().numpy(), shape), *numpy_problem()[1:], device=device)
+        public_step(np.broadcast_to(x[(0,) * x.ndim].cpu().numpy(), shape), *(a.cpu().numpy() for a in (log_w, y, *model)), device=device)
 
 
 @pytest.mark.parametrize("name", NAMES[1:])

@@ -35,6 +35,7 @@ SCIFUSE_INLINE int choose_pivot(const SquareMatrix<Real>& m, const Real* deviati
   constexpr auto kEpsilon = static_cast<Real>(sizeof(Real) == 4 ? 0x1p-23 : 0x1p-52);
   int pivot = -1;
   Real to_beat = kEpsilon * static_cast<Real>(m.size);
+  SCIFUSE_NO_UNROLL
   for (int k = 0; k < m.size; ++k) {
     const Real variance = deviation[k] * deviation[k];
     if (deviation[k] > 0 && m(k, k) > to_beat * variance) {
@@ -60,24 +61,29 @@ SCIFUSE_INLINE bool factorise(const SquareMatrix<Real>& m, Real* deviation, bool
   };
 
   bool bad = false;
+  SCIFUSE_NO_UNROLL
   for (int k = team.rank(); k < n; k += team.size()) {
     bad |= !is_variance(m(k, k), definite);
     deviation[k] = static_cast<Real>(::sqrt(static_cast<double>(m(k, k))));
   }
   team.sync();
+  SCIFUSE_NO_UNROLL
   for (int e = team.rank(); e < n * n; e += team.size()) {
     bad |= !negligible(m(e / n, e % n) - m(e % n, e / n), e / n, e % n);
   }
   if (team.any(bad)) return false;
 
+  SCIFUSE_NO_UNROLL
   for (int p = choose_pivot(m, deviation); p >= 0; p = choose_pivot(m, deviation)) {
     const auto root = static_cast<Real>(::sqrt(static_cast<double>(m(p, p))));
     team.sync();
+    SCIFUSE_NO_UNROLL
     for (int k = team.rank(); k < n; k += team.size()) {
       m(p, k) = deviation[k] == kDone ? Real(0) : m(p, k) / root;
       if (k == p) deviation[k] = kDone;
     }
     team.sync();
+    SCIFUSE_NO_UNROLL
     for (int e = team.rank(); e < n * n; e += team.size()) {
       const int row = e / n, column = e % n;
       if (deviation[row] != kDone) m(row, column) -= m(p, row) * m(p, column);
@@ -87,6 +93,7 @@ SCIFUSE_INLINE bool factorise(const SquareMatrix<Real>& m, Real* deviation, bool
   }
 
   team.sync();
+  SCIFUSE_NO_UNROLL
   for (int e = team.rank(); e < n * n; e += team.size()) {
     const int row = e / n, column = e % n;
     if (deviation[row] == kDone) continue;

@@ -59,6 +59,7 @@ class LinearGaussian {
     using M = Math<V>;
     const int pitch = at_.pitch();
     const bool correlated = scratch_[at_.flags] != 0;
+    SCIFUSE_NO_UNROLL
     for (int first = 0; first < pitch; first += kRows) {
       V sum[kRows];
       SCIFUSE_UNROLL
@@ -185,6 +186,7 @@ class LinearGaussian {
     const Layout at(params);
     const int pitch = at.pitch();
     Correlated correlated;
+    SCIFUSE_NO_UNROLL
     for (int e = at.A + team.rank(); e < at.temporary; e += team.size()) {
       const Strided* source = &params.observation;
       int row = 0, column = 0, rows = at.observation_size, columns = at.state_size;
@@ -231,6 +233,7 @@ class LinearGaussian {
     const SquareMatrix<Real> Q{scratch + at.Q, at.state_size, at.pitch()};
     if (correlated) return factorise(Q, scratch + at.temporary, false, team, [](int) {});
     bool ok = true;
+    SCIFUSE_NO_UNROLL
     for (int d = team.rank(); d < Q.size; d += team.size()) {
       ok &= is_variance(Q(d, d), false);
       scratch[at.process_deviation + d] =
@@ -251,6 +254,7 @@ class LinearGaussian {
 
     if (!correlated) {
       bool ok = true;
+      SCIFUSE_NO_UNROLL
       for (int o = team.rank(); o < n; o += team.size()) {
         const bool skip = missing(o);
         ok &= skip || !params.R.data || is_variance(R(o, o), true);
@@ -262,16 +266,20 @@ class LinearGaussian {
       return ok;
     }
 
+    SCIFUSE_NO_UNROLL
     for (int e = team.rank(); e < n * n; e += team.size()) {
       if (missing(e / n) || missing(e % n)) R(e / n, e % n) = e / n == e % n ? 1 : 0;
     }
+    SCIFUSE_NO_UNROLL
     for (int e = team.rank(); e < n * width; e += team.size()) {
       if (missing(e / width)) entry(e / width, e % width) = 0;
     }
     team.sync();
     return factorise(R, scratch + at.temporary, true, team, [&](int p) {
+      SCIFUSE_NO_UNROLL
       for (int d = team.rank(); d < width; d += team.size()) entry(p, d) /= R(p, p);
       team.sync();
+      SCIFUSE_NO_UNROLL
       for (int e = team.rank(); e < n * width; e += team.size()) {
         const int o = e / width, d = e % width;
         if (o != p) entry(o, d) -= R(p, o) * entry(p, d);

@@ -75,9 +75,11 @@ struct StepIo {
   template <class Team>
   SCIFUSE_INLINE void write_failure(int64_t item, int begin, int end, Team team) const {
     const int64_t first = item * num_particles + begin;
+    SCIFUSE_NO_UNROLL
     for (int e = team.rank(); e < (end - begin) * state_size; e += team.size()) {
       out_particles[first * state_size + e] = quiet_nan<Real>();
     }
+    SCIFUSE_NO_UNROLL
     for (int k = team.rank(); k < end - begin; k += team.size()) {
       out_log_weights[first + k] = quiet_nan<Real>();
       if (ancestors) ancestors[first + k] = begin + k;

@@ -61,6 +61,7 @@ struct SharedRows {
       constexpr int kPieces = Width / kVector;
       const int d = thread % kPieces * kVector, step = threads / kPieces;
       const Real* from = source.at(thread / kPieces, d);
+      SCIFUSE_NO_UNROLL
       for (int row = thread / kPieces; row < count; row += step, from += step * source.row_stride) {
         if (d < source.width) {
           copy_async<sizeof(Piece)>(data + row * kPitch + d, from);
@@ -71,6 +72,7 @@ struct SharedRows {
       return;
     }
     const int d = thread % Width;
+    SCIFUSE_NO_UNROLL
     for (int row = thread / Width; row < count; row += threads / Width) {
       if (d < source.width) {
         copy_async<sizeof(Real)>(data + row * kPitch + d, source.at(row, d));
@@ -87,6 +89,7 @@ struct SharedRows {
       using Moved = Vector<Real, N>;
       constexpr int kPieces = Width / N;
       const int d = thread % kPieces * N;
+      SCIFUSE_NO_UNROLL
       for (int row = thread / kPieces; row < count && d < width; row += threads / kPieces) {
         *reinterpret_cast<Moved*>(to + row * width + d) =
             *reinterpret_cast<const Moved*>(data + row * kPitch + d);

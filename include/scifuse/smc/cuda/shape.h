@@ -39,7 +39,7 @@ template <class Model>
 SCIFUSE_INLINE constexpr int blocks_per_multiprocessor() {
   constexpr int kRealBytes = sizeof(typename Model::Real), kBytes = Model::kWidth * kRealBytes;
   if (kBytes == 0 || kBytes > 32) return 2;
-  return kBytes > 16 || kRealBytes > 4 ? 3 : 5;
+  return kBytes > 16 || kRealBytes > 4 ? 3 : 4;
 }
 
 }  // namespace scifuse::smc

@@ -74,20 +74,24 @@ __device__ void stage_tile(const StepIo<Real>& io, int64_t item, int tile,
   constexpr int kVector = 16 / sizeof(Real);
   const Rows<Real> prior(io.log_weights, io, item, tile);
   if (prior.row_stride == 1 && count % kVector == 0 && is_aligned(prior.data, 16)) {
+    SCIFUSE_NO_UNROLL
     for (int k = thread * kVector; k < count; k += BlockTeam::size() * kVector) {
       copy_async<16>(memory.prior + k, prior.data + k);
     }
   } else {
+    SCIFUSE_NO_UNROLL
     for (int k = thread; k < count; k += BlockTeam::size()) {
       copy_async<sizeof(Real)>(memory.prior + k, prior.at(k, 0));
     }
   }
+  SCIFUSE_NO_UNROLL
   for (int k = count + thread; k < BlockTeam::size() * kItems; k += BlockTeam::size()) {
     memory.prior[k] = memory.posterior[k] = -infinity<Real>();
   }
   if (io.normals.data) {
     const Rows<Real> normals(io.normals, io, item, tile);
     const int step = larger(1, 64 / static_cast<int>(sizeof(Real) * larger(Model::kWidth, 1)));
+    SCIFUSE_NO_UNROLL
     for (int k = thread * step; k < count; k += BlockTeam::size() * step) {
       prefetch_to_l2(normals.at(k, 0));
     }
