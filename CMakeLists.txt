@@ -37,7 +37,7 @@ target_compile_options(scifuse_flags INTERFACE
 
 add_library(scifuse STATIC
   src/runtime/batch.cpp src/runtime/checks.cpp src/runtime/device.cpp src/runtime/threads.cpp
-  src/smc/plan.cpp src/smc/run.cpp src/smc/validate.cpp
+  src/smc/covariance.cpp src/smc/inputs.cpp src/smc/plan.cpp src/smc/run.cpp src/smc/validate.cpp
   src/opm/layout.cpp src/opm/plan.cpp src/opm/run.cpp src/opm/validate.cpp src/opm/cpu/gemm.cpp)
 target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas)
 
@@ -51,7 +51,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
       $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
 endif()
 foreach(isa IN LISTS isas)
-  add_library(scifuse_${isa} OBJECT src/smc/cpu/step_isa.cpp src/opm/cpu/run_isa.cpp)
+  add_library(scifuse_${isa} OBJECT
+    src/smc/cpu/step_isa.cpp src/smc/cpu/series_isa.cpp src/opm/cpu/run_isa.cpp)
   target_compile_definitions(scifuse_${isa} PRIVATE SCIFUSE_ISA=${isa})
   target_compile_options(scifuse_${isa} PRIVATE ${${isa}_flags})
   target_link_libraries(scifuse_${isa} PRIVATE scifuse_flags)
@@ -60,7 +61,8 @@ endforeach()
 target_link_libraries(scifuse INTERFACE ${isa_objects})
 
 if(SCIFUSE_CUDA)
-  set(smc_kernels src/smc/cuda/step_float32.cu src/smc/cuda/step_float64.cu)
+  set(smc_kernels src/smc/cuda/step_float32.cu src/smc/cuda/step_float64.cu
+    src/smc/cuda/series_float32.cu src/smc/cuda/series_float64.cu)
   set_source_files_properties(${smc_kernels} PROPERTIES COMPILE_OPTIONS --fmad=false)
   target_sources(scifuse PRIVATE ${smc_kernels} src/runtime/cuda.cpp
     src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp src/opm/cuda/finish.cu src/opm/cuda/fold.cu
@@ -71,7 +73,8 @@ if(SCIFUSE_CUDA)
 endif()
 
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  python/ext/module.cpp python/ext/arrays.cpp python/ext/opm.cpp python/ext/smc.cpp)
+  python/ext/module.cpp python/ext/arrays.cpp python/ext/opm.cpp python/ext/smc.cpp
+  python/ext/pacing.cpp)
 target_link_libraries(_core PRIVATE scifuse)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib;${CUDAToolkit_LIBRARY_DIR}")

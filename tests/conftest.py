@@ -47,8 +47,8 @@ def cuda():
     return "cuda"
 
 
-@pytest.fixture(params=_targets("step", lambda device: paths.step_paths()))
-def step_device(request):
+@pytest.fixture(params=_targets("smc", lambda device: paths.smc_paths()))
+def smc_device(request):
     device, preferences = request.param
     with paths.prefer(**preferences):
         yield device

@@ -8,6 +8,9 @@ from scifuse import _core, smc
 from scifuse._adapters.torch import host
 
 
+SCHEMES = ["systematic", "stratified", "multinomial", "residual"]
+
+
 def philox(counter, key):
     """Philox4x32-10 on four arrays of words."""
     c = [np.asarray(word, np.uint64) for word in np.broadcast_arrays(*counter)]
@@ -23,23 +26,28 @@ def _top_52(high, low):
     return (high << 20 | low >> 12) * 2.0**-52
 
 
+def uniforms(key, t, filter_index, count):
+    """The resampling draws of the documented stream."""
+    w = philox((np.arange(count), 0xFFFFFFFF, t, filter_index), key)
+    return _top_52(w[0], w[1])
+
+
 def draws(key, t, filter_index, count, size, dtype):
     """The normals [P, D] and the uniform that the documented stream gives one filter."""
     pairs = []
     for draw in range(size):
         w = philox((np.arange(count), draw, t, filter_index), key)
         if dtype == torch.float32:
-            units = [(word >> 1).astype(np.float32).astype(float) * 2.0**-31 for word in w]
-            pairs += [(units[0] + 2.0**-32, units[1]), (units[2] + 2.0**-32, units[3])]
+            signed = [word.astype(np.uint32).view(np.int32).astype(np.float32).astype(float) for word in w]
+            pairs += [(abs(signed[k]) * 2.0**-31 + 2.0**-32, signed[k + 1] * 2.0**-32) for k in (0, 2)]
         else:
-            pairs.append((_top_52(w[0], w[1]) + 2.0**-53, _top_52(w[2], w[3])))
+            pairs.append((_top_52(w[0], w[1]) + 2.0**-53, _top_52(w[2], w[3]) - 0.5))
     normals = [
-        np.sqrt(2 * abs(np.log(radial))) * wave(2 * np.pi * (angular - 0.5))
+        np.sqrt(2 * abs(np.log(radial))) * wave(2 * np.pi * angular)
         for radial, angular in pairs
         for wave in (np.cos, np.sin)
     ]
-    w = philox((0, 0xFFFFFFFF, t, filter_index), key)
-    return np.stack(normals[:size], -1), _top_52(w[0], w[1])
+    return np.stack(normals[:size], -1), uniforms(key, t, filter_index, 1)[0]
 
 
 def step(x, log_w, y, A, C, Q, R, normals, uniform):
@@ -65,10 +73,36 @@ def assert_systematic(ancestors, edges, slack):
     assert (slots >= np.concatenate([[-1], edges])[ancestors] - slack).all()
 
 
+def _assert_positions(ancestors, weights, positions, slack):
+    edges = np.concatenate([[0], np.cumsum(weights) / weights.sum()])
+    assert (weights[ancestors] > 0).all()
+    assert (positions < edges[ancestors + 1] + slack).all()
+    assert (positions >= edges[ancestors] - slack).all()
+
+
+def assert_scheme(scheme, ancestors, log_weights, u, slack):
+    """Each slot has the particle at its position, give or take `slack` of the total weight."""
+    weights, n = special.softmax(np.asarray(log_weights, float)), len(ancestors)
+    if scheme != "residual":
+        offsets = u[0] if scheme == "systematic" else u
+        positions = u if scheme == "multinomial" else (np.arange(n) + offsets) / n
+        return _assert_positions(ancestors, weights, positions, slack)
+    # A weight within rounding of a whole number of slots may fall either side of it.
+    fewest, most = (np.floor(n * weights * (1 + sign * slack)).astype(int) for sign in (-1, 1))
+    assert (np.bincount(ancestors, minlength=len(weights)) >= fewest).all()
+    if (fewest != most).any():
+        return None
+    certain = fewest.sum()
+    np.testing.assert_equal(ancestors[:certain], np.repeat(np.arange(len(weights)), fewest))
+    if certain < n:
+        _assert_positions(ancestors[certain:], n * weights - fewest, u[certain:], slack * n / (n - certain))
+    return None
+
+
 def run(x, log_w, y, A, C, Q, R, normals=None, uniform=None, key=0, t=0, predict=True):
     """The core's (particles, log_weights, log_likelihood, ancestors)."""
-    rest = (normals, uniform, None, key, t, 0, False, predict, True, True)
-    return _core.smc_step(host(x), x, log_w, y, A, C, Q, R, 1.0, 1.0, *rest)
+    groups = (x, log_w, y, None), (A, C, Q, R, None, None, None), (normals, uniform, None), (key, t, 0, False)
+    return _core.smc_step(host(x), *groups, 1.0, 1.0, predict, True, True)
 
 
 def resample(log_w, uniform):

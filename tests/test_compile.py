@@ -78,5 +78,6 @@ def test_tracers_see_the_operator(device):
 
 def test_step_operator_is_well_formed(device):
     x, *rest = problem(device, (2,), 50, 3, 2)
-    options = (1.0, 1.0, None, None, None, 3, 1, 0, False, True, False, True)
-    torch.library.opcheck(torch.ops.scifuse.smc_step.default, (x.requires_grad_(), *rest, *options))
+    options = (*[None] * 6, 3, 1, 0, False, 1.0, 1.0, True, False, True)
+    arguments = (x.requires_grad_(), *rest[:2], None, *rest[2:], *options)
+    torch.library.opcheck(torch.ops.scifuse.smc_step.default, arguments)

@@ -40,13 +40,13 @@ def case(request, device):
 
 
 @pytest.mark.parametrize(("count", "size"), [(1024, 4), (777, 5), (3, 1), (2000, 20)])
-def test_filter_follows_torchs_random_stream(step_device, count, size):
-    module, inputs = filter_case(step_device, count=count, size=size)
+def test_filter_follows_torchs_random_stream(smc_device, count, size):
+    module, inputs = filter_case(smc_device, count=count, size=size)
     for module.process_noise, module.obs_noise in ((0.1, 0.5), (0.7, 2.0)):
         particles, log_weights = seeded(module, *inputs)
-        after = torch.rand(4, device=step_device)
+        after = torch.rand(4, device=smc_device)
         expected, expected_log_weights = plain_step(module, *inputs)
-        assert torch.equal(torch.rand(4, device=step_device), after)
+        assert torch.equal(torch.rand(4, device=smc_device), after)
         # The plain float32 running sum puts a few slots on a neighbour.
         assert ((particles - expected).abs().amax(-1) < 1e-5).float().mean() > 0.995
         torch.testing.assert_close(log_weights, expected_log_weights)
@@ -75,8 +75,8 @@ def test_bad_noise_is_named(name):
         module(*inputs)
 
 
-def test_gradient_matches_plain_pytorch(step_device):
-    module, inputs = filter_case(step_device, torch.float64, count=300)
+def test_gradient_matches_plain_pytorch(smc_device):
+    module, inputs = filter_case(smc_device, torch.float64, count=300)
     leaves = [inputs[0].requires_grad_(), module.A.requires_grad_()]
     direction = torch.randn_like(inputs[0])
     outputs = seeded(module, *inputs)
@@ -199,7 +199,7 @@ def capture(function):
     return lambda: (graph.replay(), output.clone())[1]
 
 
-def test_graph_replays_draw_fresh_noise(cuda, step_device):
+def test_graph_replays_draw_fresh_noise(cuda, smc_device):
     module, inputs = filter_case(cuda, count=3000)
     model = smc.LinearGaussian(A=module.A, C=module.C, Q=module.A @ module.A.T, R=module.C @ module.C.T)
     key = torch.tensor(0, device=cuda)

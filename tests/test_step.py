@@ -59,8 +59,8 @@ def check_against_float64(inputs, given_draws):
         (70, 256, 256, True),
     ],
 )
-def test_matches_float64(step_device, dtype, given_draws, count, size, observed, correlated):
-    check_against_float64(problem(step_device, (2,), count, size, observed, dtype, correlated), given_draws)
+def test_matches_float64(smc_device, dtype, given_draws, count, size, observed, correlated):
+    check_against_float64(problem(smc_device, (2,), count, size, observed, dtype, correlated), given_draws)
 
 
 @given(
@@ -71,9 +71,9 @@ def test_matches_float64(step_device, dtype, given_draws, count, size, observed,
     correlated=st.booleans(),
     given_draws=st.booleans(),
 )
-def test_any_size_and_missing_components(step_device, count, size, missing, dtype, correlated, given_draws):
+def test_any_size_and_missing_components(smc_device, count, size, missing, dtype, correlated, given_draws):
     torch.manual_seed(count)
-    inputs = problem(step_device, (2,), count, size, len(missing), dtype, correlated)
+    inputs = problem(smc_device, (2,), count, size, len(missing), dtype, correlated)
     inputs[2][1, torch.tensor(missing)] = np.nan
     check_against_float64(inputs, given_draws)
 
@@ -83,19 +83,19 @@ def test_reference_generator_gives_the_published_words():
     assert words == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
 
 
-def test_missing_component_gives_the_marginal_density(step_device):
-    eye = torch.eye(2, device=step_device)
-    x, log_w = torch.zeros(8, 2, device=step_device), torch.zeros(8, device=step_device)
+def test_missing_component_gives_the_marginal_density(smc_device):
+    eye = torch.eye(2, device=smc_device)
+    x, log_w = torch.zeros(8, 2, device=smc_device), torch.zeros(8, device=smc_device)
     result = public_step(x, log_w, [1, np.nan], eye, eye, eye, eye, t=0)
     assert result.log_likelihood.item() == pytest.approx(-1.418939, abs=1e-6)
 
 
 @pytest.mark.parametrize("dtype", REALS)
 @pytest.mark.parametrize(("size", "rank"), [(4, 0), (4, 2), (7, 3), (16, 15), (40, 11)])
-def test_singular_noise_has_the_right_covariance(step_device, dtype, size, rank):
+def test_singular_noise_has_the_right_covariance(smc_device, dtype, size, rank):
     factor = torch.randn(size, rank, dtype=torch.float64) * torch.logspace(-3, 3, size)[:, None]
     Q = factor @ factor.T
-    x, log_w, y, A, C, _, R = problem(step_device, (), size, size, 1, dtype)
+    x, log_w, y, A, C, _, R = problem(smc_device, (), size, size, 1, dtype)
     # Equal weights keep every particle, and unit draws make particle k row k of the factor.
     rows = reference.run(x * 0, log_w * 0, y * np.nan, A, C, Q.to(x), R, torch.eye(size).to(x))[0]
     scale = Q.diagonal().sqrt().clamp(min=1e-30)
@@ -105,8 +105,8 @@ def test_singular_noise_has_the_right_covariance(step_device, dtype, size, rank)
 
 @pytest.mark.parametrize("count", [50, 3000, 20_000])
 @pytest.mark.parametrize(("poison", "expected"), [(-np.inf, -np.inf), (np.nan, np.nan), (np.inf, np.nan)])
-def test_failure_stays_in_its_row(step_device, count, poison, expected):
-    inputs = problem(step_device, (3,), count, 4, 2)
+def test_failure_stays_in_its_row(smc_device, count, poison, expected):
+    inputs = problem(smc_device, (3,), count, 4, 2)
     healthy = public_step(*inputs)
     inputs[1][1, slice(None) if poison == -np.inf else -1] = poison
     result = public_step(*inputs)
@@ -123,9 +123,9 @@ def test_bits_depend_on_neither_path_nor_threads_nor_batch(device, dtype, count,
     first = public_step(*inputs)
     threads = torch.get_num_threads()
     try:
-        for path, count in zip(paths.step_paths() * 2, (1, 3, 2, 1), strict=True):
+        for path, count in zip(paths.smc_paths() * 2, (1, 3, 2, 1), strict=True):
             torch.set_num_threads(count)
-            with paths.prefer(step=path):
+            with paths.prefer(smc=path):
                 assert_same_bits(public_step(*inputs), first)
     finally:
         torch.set_num_threads(threads)
@@ -134,8 +134,8 @@ def test_bits_depend_on_neither_path_nor_threads_nor_batch(device, dtype, count,
 
 
 @pytest.mark.parametrize("size", [4, 6, 20])
-def test_strided_and_unaligned_inputs_give_the_same_bits(step_device, size):
-    inputs = problem(step_device, (2, 3), 1500, size, 2, correlated=True)
+def test_strided_and_unaligned_inputs_give_the_same_bits(smc_device, size):
+    inputs = problem(smc_device, (2, 3), 1500, size, 2, correlated=True)
     expected = public_step(*inputs)
 
     def reversed_axes(a):
@@ -155,9 +155,9 @@ def test_strided_and_unaligned_inputs_give_the_same_bits(step_device, size):
 
 
 @pytest.mark.parametrize("size", [3, 18])
-def test_parameters_and_inputs_broadcast(step_device, size):
-    x, log_w, y, A, C, Q, R = problem(step_device, (), 200, size, 2, correlated=True)
-    scales = torch.tensor([0.5, 1.0, 2.0], device=step_device)[:, None, None]
+def test_parameters_and_inputs_broadcast(smc_device, size):
+    x, log_w, y, A, C, Q, R = problem(smc_device, (), 200, size, 2, correlated=True)
+    scales = torch.tensor([0.5, 1.0, 2.0], device=smc_device)[:, None, None]
     A, Q, y = A * scales, Q * scales[:2, None], y * scales[:, 0]
     result = public_step(x, log_w, y, A, C, Q, R)
     assert result.particles.shape == (2, 3, 200, size)
@@ -166,23 +166,23 @@ def test_parameters_and_inputs_broadcast(step_device, size):
         assert_same_bits(alone, [array[i, j] for array in result])
 
 
-def test_common_noise_gives_every_filter_the_same_draws(step_device):
-    x, *rest = problem(step_device, (), 100, 4, 2)
+def test_common_noise_gives_every_filter_the_same_draws(smc_device):
+    x, *rest = problem(smc_device, (), 100, 4, 2)
     shared = public_step(x.expand(2, -1, -1), *rest, common_noise=True).particles
     separate = public_step(x.expand(2, -1, -1), *rest).particles
     assert torch.equal(shared[0], shared[1])
     assert not torch.equal(separate[0], separate[1])
 
 
-def test_empty_batch(step_device):
-    result = public_step(*problem(step_device, (2, 0), 10, 4, 2))
+def test_empty_batch(smc_device):
+    result = public_step(*problem(smc_device, (2, 0), 10, 4, 2))
     assert [array.shape for array in result] == [(2, 0, 10, 4), (2, 0, 10), (2, 0)]
 
 
 @pytest.mark.large
 def test_a_batch_too_large_for_one_round(device):
     inputs = problem(device, (300,), 3, 256, 256)
-    with paths.prefer(step="tiled"):
+    with paths.prefer(smc="tiled"):
         whole = public_step(*inputs, dtype="float64")
     last = public_step(*(a[-1] for a in inputs[:3]), *inputs[3:], first_filter=299, dtype="float64")
     assert_same_bits(last, [array[-1] for array in whole])

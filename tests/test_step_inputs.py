@@ -167,7 +167,7 @@ def test_what_is_not_an_array_is_named(value):
     [
         ("t", None),
         ("t", -1),
-        ("t", 2**32),
+        ("t", 2**32 - 1),
         ("t", 1.5),
         ("key", 0.5),
         ("key", 2**64),

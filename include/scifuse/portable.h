@@ -4,12 +4,15 @@
 #ifndef __CUDACC_RTC__
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #endif
 
 #ifdef __CUDACC__
 #define SCIFUSE_INLINE __host__ __device__ __forceinline__
+#define SCIFUSE_COLD __host__ __device__ __noinline__
 #else
 #define SCIFUSE_INLINE inline __attribute__((always_inline))
+#define SCIFUSE_COLD __attribute__((noinline))
 #endif
 
 #ifdef __CUDA_ARCH__
@@ -20,7 +23,7 @@
 #define SCIFUSE_NO_UNROLL
 #else
 #define SCIFUSE_UNROLL _Pragma("GCC unroll 16")
-#define SCIFUSE_NO_UNROLL _Pragma("GCC unroll 1")
+#define SCIFUSE_NO_UNROLL
 #endif
 
 namespace scifuse {
@@ -39,22 +42,22 @@ using std::uint32_t;
 using std::uint64_t;
 #endif
 
+template <class To, class From>
+SCIFUSE_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
 template <class T>
 SCIFUSE_INLINE T infinity() {
-#ifdef __CUDA_ARCH__
-  return __int_as_float(0x7f800000);
-#else
-  return static_cast<T>(__builtin_inff());
-#endif
+  return bit_cast<float>(0x7f800000);
 }
 
 template <class T>
 SCIFUSE_INLINE T quiet_nan() {
-#ifdef __CUDA_ARCH__
-  return __int_as_float(0x7fc00000);
-#else
-  return static_cast<T>(__builtin_nanf(""));
-#endif
+  return bit_cast<float>(0x7fc00000);
 }
 
 template <class T>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 
 #include "scifuse/tensor.h"
@@ -23,9 +24,15 @@ struct DeviceProperties {
 struct Resources {
   void* workspace = nullptr;
   void* stream = nullptr;  // a cudaStream_t
+  // Asked often, on the calling thread, during a series on the CPU. If it ever says true, the call
+  // returns early and its outputs mean nothing.
+  std::function<bool()> interrupted;
 };
 
 DeviceProperties properties_of(Device device);
+
+// In bytes: the device's or, on the CPU, the container's if that is less.
+double memory_of(Device device);
 
 bool built_with_cuda();
 int cuda_device_count();  // 0 without a driver

@@ -1,14 +1,21 @@
 // The particle filter. Fill in the arguments, plan(), allocate what the plan names, run().
+//
+// Leading axes of every array are batches of independent filters, and broadcast against each other.
+// plan() throws ValueError or TypeError. On the CPU, run() throws before any work if a covariance is
+// not one; on a GPU that fails its own filter. Outputs are contiguous and 16-byte aligned.
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "scifuse/runtime.h"
+#include "scifuse/smc/scheme.h"
 
 namespace scifuse::smc {
 
 inline constexpr int64_t kMaxParticles = int64_t{1} << 28;
 inline constexpr int kMaxComponents = 256;
+inline constexpr int64_t kMaxLength = int64_t{1} << 30;  // of one call's series
 
 // A covariance matrix [..., n, n], or else `scale` squared times the identity.
 struct Covariance {
@@ -16,50 +23,67 @@ struct Covariance {
   double scale = 1;
 };
 
-// x' = A x + N(0, Q) and y = C x' + N(0, R). Q may be singular.
+// These parameters have an axis of time, counted from 0, before their own.
+struct TimeVarying {
+  bool A, C, Q, R, B, state_offset, observation_offset;
+};
+
+// x' = A x + B u + state_offset + N(0, Q) and y = C x' + observation_offset + N(0, R).
 struct LinearGaussianArgs {
-  Tensor A;  // [..., D, D]
-  Tensor C;  // [..., O, D]
-  Covariance Q;
+  Tensor A;      // [..., D, D]
+  Tensor C;      // [..., O, D]
+  Covariance Q;  // may be singular
   Covariance R;
+  std::optional<Tensor> B;                   // [..., D, U]
+  std::optional<Tensor> state_offset;        // [..., D]
+  std::optional<Tensor> observation_offset;  // [..., O]
+  std::optional<Tensor> initial_mean;        // [..., D]; only the start of a series needs it
+  std::optional<Tensor> initial_cov;         // [..., D, D], likewise; may be singular
+  TimeVarying time_varying{};
+  bool starts_before_data = false;  // if not, a series predicts nothing at time 0
 };
 
 // Addresses Philox draws. Filter f of the batch uses the stream of `first_filter + f`.
 struct RandomStream {
   uint64_t key = 0;
-  std::optional<Tensor> key_array;  // one int64, read when the step runs, in place of `key`
-  int64_t time = 0;
+  std::optional<Tensor> key_array;  // one int64, read when the call runs, in place of `key`
+  int64_t time = 0;                 // of the call's first observation
   int64_t first_filter = 0;
   bool common_noise = false;  // every filter uses the stream of `first_filter`
 };
 
-// Leading axes are batches of independent filters, and broadcast against each other.
+enum class Path : unsigned char {
+  resident,  // a filter stays with one CPU thread, or one block or cluster
+  tiled,     // a filter's tiles spread over the device, through the workspace
+};
+
+struct Plan {
+  Path path = Path::resident;
+  DeviceProperties device;
+  DType dtype = DType::float32;
+  Shape batch;
+  int num_particles = 0;
+  int model_width = 0;  // state components held in registers; 0 for the model of run-time size
+  int64_t filters_at_once = 0;
+  int blocks_per_filter = 1;    // of a tiled series on a GPU
+  double seconds_per_step = 0;  // a rough estimate, on the high side
+  std::size_t workspace_bytes = 0;
+};
+
+// Predicts, weights and resamples systematically.
 struct StepArgs {
   LinearGaussianArgs model;
-  Tensor particles;    // [..., P, D]
-  Tensor log_weights;  // [..., P], not necessarily normalised
-  Tensor observation;  // [..., O]; NaN marks a missing component
+  Tensor particles;              // [..., P, D]
+  Tensor log_weights;            // [..., P], not necessarily normalised
+  Tensor observation;            // [..., O]; NaN marks a missing component
+  std::optional<Tensor> inputs;  // [..., U]
   RandomStream random;
   std::optional<Tensor> normals;  // [..., P, D]: standard normal draws to use in place of ours
   std::optional<Tensor> uniform;  // [...]: the resampling draw in [0, 1), in either type
   bool predict = true;
 };
 
-enum class StepPath : unsigned char {
-  resident,  // a filter stays with one CPU thread, or one block or cluster: a single launch
-  tiled,     // a filter's tiles spread over the whole device, through the workspace
-};
-
-struct StepPlan {
-  StepPath path = StepPath::resident;
-  DeviceProperties device;
-  Shape batch;
-  int model_width = 0;  // state components held in registers; 0 for the model of run-time size
-  int64_t filters_at_once = 0;
-  std::size_t workspace_bytes = 0;
-};
-
-// Contiguous, 16-byte aligned, and distinct from every input.
+// Distinct from every input.
 struct StepOutputs {
   void* particles = nullptr;         // [batch, P, D]
   void* log_weights = nullptr;       // [batch, P]
@@ -67,14 +91,77 @@ struct StepOutputs {
   int32_t* ancestors = nullptr;      // [batch, P], optional
 };
 
-// Throws ValueError or TypeError. `prefer` is taken if that path can serve the call.
-StepPlan plan(const StepArgs& args, const DeviceProperties& device,
-              std::optional<StepPath> prefer = {});
+// `prefer` is taken if that path can serve the call.
+Plan plan(const StepArgs& args, const DeviceProperties& device, std::optional<Path> prefer = {});
+void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs, const Resources& resources);
 
-// Predicts, weights and resamples. On the CPU a bad covariance throws before any work; on a GPU it
-// fails its own filter.
-void run(const StepPlan& plan, const StepArgs& args, const StepOutputs& outputs,
-         const Resources& resources);
+struct ResampleArgs {
+  Tensor log_weights;                  // [..., P]
+  std::optional<int64_t> num_samples;  // P by default
+  Scheme scheme = Scheme::systematic;
+  RandomStream random;
+  std::optional<Tensor> uniform;  // [...] for systematic, else [..., n]: draws in place of ours
+};
+
+struct ResampleOutputs {
+  int32_t* ancestors = nullptr;  // [batch, n]
+  double* log_total = nullptr;   // [batch]
+};
+
+Plan plan(const ResampleArgs& args, const DeviceProperties& device, std::optional<Path> prefer = {});
+void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outputs, const Resources& resources);
+
+enum class Keep : unsigned char { likelihood, summaries, history };
+
+// The outputs of an earlier run, to go on from.
+struct Start {
+  Tensor particles;       // [..., P, D]
+  Tensor log_weights;     // [..., P]
+  Tensor log_likelihood;  // [...], float64
+  Tensor failed_at;       // [...], int64
+};
+
+struct FilterArgs {
+  LinearGaussianArgs model;
+  Tensor observations;           // [..., T, O]
+  std::optional<Tensor> inputs;  // [..., T, U]
+  std::optional<Start> start;
+  int64_t num_particles = 0;          // unless there is a start
+  std::optional<int64_t> replicates;  // adds a first batch axis
+  RandomStream random;
+  Scheme scheme = Scheme::systematic;
+  double ess_threshold = 0.5;
+  Keep keep = Keep::summaries;
+};
+
+// Particles are weighted, not resampled, and log-weights are not normalised.
+struct FilterOutputs {
+  void* particles = nullptr;         // [batch, P, D]
+  void* log_weights = nullptr;       // [batch, P]
+  double* log_total = nullptr;       // [batch]: of those weights
+  double* log_likelihood = nullptr;  // [batch]
+  int64_t* failed_at = nullptr;      // [batch]
+  // From Keep::summaries on.
+  double* terms = nullptr;   // [batch, T]
+  void* ess = nullptr;       // [batch, T]
+  void* mean = nullptr;      // [batch, T, D]
+  void* variance = nullptr;  // [batch, T, D]
+  // With Keep::history.
+  void* all_particles = nullptr;     // [batch, T, P, D]
+  void* all_log_weights = nullptr;   // [batch, T, P]
+  int32_t* all_ancestors = nullptr;  // [batch, T, P]
+  double* all_log_totals = nullptr;  // [batch, T]
+};
+
+Plan plan(const FilterArgs& args, const DeviceProperties& device, std::optional<Path> prefer = {});
+
+// Runs the steps [begin, end). Ranges follow one another from 0, with the same outputs, and give the
+// same bits wherever they are cut.
+void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs, const Resources& resources,
+         int64_t begin, int64_t end);
+
+Scheme scheme_named(std::string_view name);
+Keep keep_named(std::string_view name);
 
 // Throws unless every matrix of `covariance` [..., n, n], on the CPU, is symmetric and positive
 // semi-definite or, if asked, definite.

@@ -20,22 +20,26 @@ struct Strided {
   int64_t stride[3] = {};  // the array's own axes, outermost first
   int64_t batch_stride[kMaxBatchAxes] = {};
 
-  SCIFUSE_INLINE int64_t offset(const BatchShape& batch, int64_t item) const {
-    int64_t sum = 0;
-    int axis = 0;
-    SCIFUSE_NO_UNROLL
-    for (; axis + 1 < batch.rank; ++axis) {
-      // A batch has fewer than 2^32 items, and 32-bit division is far cheaper on a GPU.
-      const uint32_t outer = static_cast<uint32_t>(item) / static_cast<uint32_t>(batch.size[axis]);
-      sum += (item - outer * batch.size[axis]) * batch_stride[axis];
-      item = outer;
-    }
-    return sum + item * batch_stride[axis];
+  // A batch has fewer than 2^32 items.
+  SCIFUSE_INLINE int64_t offset(const BatchShape& batch, uint32_t item) const {
+    return batch.rank <= 1 ? item * batch_stride[0] : offset_over_axes(batch, item);
   }
 
   template <class T>
-  SCIFUSE_INLINE const T* at(const BatchShape& batch, int64_t item) const {
+  SCIFUSE_INLINE const T* at(const BatchShape& batch, uint32_t item) const {
     return static_cast<const T*>(data) + offset(batch, item);
+  }
+
+ private:
+  SCIFUSE_COLD int64_t offset_over_axes(const BatchShape& batch, uint32_t item) const {
+    int64_t sum = 0;
+    SCIFUSE_NO_UNROLL
+    for (int axis = 0; axis < batch.rank; ++axis) {
+      const auto size = static_cast<uint32_t>(batch.size[axis]);
+      sum += item % size * batch_stride[axis];
+      item /= size;
+    }
+    return sum;
   }
 };
 

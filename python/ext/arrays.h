@@ -17,7 +17,7 @@ namespace nb = nanobind;
 // Set by tests and benchmarks.
 struct Preferences {
   std::optional<Isa> isa;
-  std::optional<smc::StepPath> step;
+  std::optional<smc::Path> smc;
   std::optional<opm::Path> opm;
 };
 Preferences& preferences();
@@ -55,11 +55,15 @@ class Host {
   Host(const nb::tuple& host, nb::handle like, Device device);
 
   const DeviceProperties& properties() const { return properties_; }
+ void* stream() const { return stream_; }
 
   struct Output {
     nb::object array = nb::none();
     void* data = nullptr;
-  };
+
+ template <class T>
+ T* as() const { return static_cast<T*>(data); }
+ };
   Output allocate(const Shape& shape, DType dtype) const;
 
   // Calls run(resources) without the GIL.

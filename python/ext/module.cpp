@@ -16,16 +16,14 @@ NB_MODULE(_core, module) {
   });
 
   nb::enum_<Isa>(module, "Isa").value("baseline", Isa::baseline).value("avx2", Isa::avx2).value("avx512", Isa::avx512);
-  nb::enum_<smc::StepPath>(module, "StepPath")
-      .value("resident", smc::StepPath::resident)
-      .value("tiled", smc::StepPath::tiled);
+  nb::enum_<smc::Path>(module, "SmcPath").value("resident", smc::Path::resident).value("tiled", smc::Path::tiled);
   nb::enum_<opm::Path>(module, "OpmPath")
       .value("shallow", opm::Path::shallow)
       .value("fused", opm::Path::fused)
       .value("general", opm::Path::general);
   nb::class_<python::Preferences>(module, "Preferences")
       .def_rw("isa", &python::Preferences::isa, nb::for_setter(nb::arg().none()))
-      .def_rw("step", &python::Preferences::step, nb::for_setter(nb::arg().none()))
+      .def_rw("smc", &python::Preferences::smc, nb::for_setter(nb::arg().none()))
       .def_rw("opm", &python::Preferences::opm, nb::for_setter(nb::arg().none()));
   module.def("preferences", &python::preferences, nb::rv_policy::reference);
 

@@ -11,7 +11,7 @@ def main() -> None:
         except ValueError as unsupported:
             print(f"{device}: {unsupported}")
             continue
-        print(f"  particle filter: {', '.join(paths.step_paths())}")
+        print(f"  particle filter: {', '.join(paths.smc_paths())}")
         print(f"  outer-product mean: {', '.join(paths.opm_paths(device))}")
     if _core.built_with_cuda() and not _core.cuda_device_count():
         print("cuda: no GPU, or no driver that is new enough")

@@ -10,7 +10,7 @@ class Isa(enum.Enum):
     avx2 = 1
     avx512 = 2
 
-class StepPath(enum.Enum):
+class SmcPath(enum.Enum):
     resident = 0
     tiled = 1
 
@@ -21,7 +21,7 @@ class OpmPath(enum.Enum):
 
 class Preferences:
     isa: Isa | None
-    step: StepPath | None
+    smc: SmcPath | None
     opm: OpmPath | None
 
 class DeviceProperties:
@@ -48,6 +48,8 @@ def cpu_blas_name() -> str: ...
 def check_covariance(name: str, covariance: Any, definite: bool, /) -> None: ...
 def check_convention(name: str, /) -> None: ...
 def smc_step(host: _Host, /, *arguments: Any) -> tuple[Any, Any, Any, Any]: ...
+def smc_resample(host: _Host, /, *arguments: Any) -> tuple[Any, Any]: ...
+def smc_filter(host: _Host, /, *arguments: Any) -> list[Any]: ...
 def outer_product_mean(
     host: _Host,
     msa: Any,

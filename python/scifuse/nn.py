@@ -7,11 +7,14 @@ from torch import Tensor, nn
 
 from scifuse import _core
 from scifuse.opm._torch import outer_product_mean
+from scifuse.smc import _operators
 from scifuse.smc._inputs import split_key
-from scifuse.smc._operator import call as call_step
 from scifuse.smc._torch import as_tensors
 
 __all__ = ["OuterProductMean", "ParticleFilterStep"]
+
+
+_STEP_INPUTS = ("particles", "log_weights", "observation", "A", "C")
 
 
 class ParticleFilterStep(nn.Module):
@@ -44,7 +47,7 @@ class ParticleFilterStep(nn.Module):
         which is faster; each call then needs a new key.
         """
         A, C = _own(self, "A", self._buffers), _own(self, "C", self._buffers)
-        inputs = as_tensors((particles, log_weights, observation, A, C), A)
+        inputs = as_tensors(_STEP_INPUTS, (particles, log_weights, observation, A, C), A)
         particles = inputs[0]
         Q, process_noise = _noise(self.process_noise, inputs[3])
         R, obs_noise = _noise(self.obs_noise, inputs[4])
@@ -58,8 +61,13 @@ class ParticleFilterStep(nn.Module):
             key = 0
         else:
             key_array, key = split_key(key)
-        scales, draws = (process_noise, obs_noise), (normals, uniform, key_array)
-        outputs = call_step((*inputs, Q, R), scales, draws, (key, 0, 0, False, True), False)
+        outputs = _operators.step(
+            (inputs[0], inputs[1], inputs[2], None),
+            (inputs[3], inputs[4], Q, R, None, None, None),
+            (normals, uniform, key_array),
+            (key, 0, 0, False),
+            *(process_noise, obs_noise, True, False, False),
+        )
         return outputs[0], outputs[1]
 
     def extra_repr(self) -> str:

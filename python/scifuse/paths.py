@@ -20,8 +20,8 @@ def instruction_sets() -> list[str]:
     return [isa.name for isa in _core.Isa if isa.value <= best.value]
 
 
-def step_paths() -> list[str]:
-    return [path.name for path in _core.StepPath]
+def smc_paths() -> list[str]:
+    return [path.name for path in _core.SmcPath]
 
 
 def opm_paths(device: str) -> list[str]:
@@ -30,19 +30,19 @@ def opm_paths(device: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def prefer(*, isa: str | None = None, step: str | None = None, opm: str | None = None) -> Iterator[None]:
+def prefer(*, isa: str | None = None, smc: str | None = None, opm: str | None = None) -> Iterator[None]:
     """Within the block, every thread's calls take these paths wherever they can serve the call."""
     current = _core.preferences()
-    before = current.isa, current.step, current.opm
-    current.isa, current.step, current.opm = (
+    before = current.isa, current.smc, current.opm
+    current.isa, current.smc, current.opm = (
         _core.Isa[isa] if isa else current.isa,
-        _core.StepPath[step] if step else current.step,
+        _core.SmcPath[smc] if smc else current.smc,
         _core.OpmPath[opm] if opm else current.opm,
     )
     try:
         yield
     finally:
-        current.isa, current.step, current.opm = before
+        current.isa, current.smc, current.opm = before
 
 
 def describe(device: str) -> str:

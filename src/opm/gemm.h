@@ -27,6 +27,7 @@ struct Gemm {
   Matrix A, B, C;  // [m, k], [k, n], [m, n]
   int64_t batch = 1;
   bool tf32 = false;
+  bool accumulate = false;  // adds to C
 };
 
 // On the calling thread, in float32 or float64.

@@ -81,7 +81,7 @@ void lay_out_side(Arena& arena, Call& call, Side which) {
   if (plan.path == Path::fused) {
     side.padded = round_up(side.count, is_a ? kClusterTiles * kTileRows : kTileColumns);
   } else if (plan.path == Path::shallow && on_cuda(plan)) {
-    side.padded = is_a ? round_up(side.count, 32) : columns;
+    side.padded = is_a ? side.count : columns;
     if (!is_a) width = H * p.pair_channels;
   } else if (plan.path == Path::general) {
     side.padded = round_up(side.count, is_a ? (on_cuda(plan) ? 8 : 1) : columns);
@@ -100,7 +100,7 @@ void lay_out_side(Arena& arena, Call& call, Side which) {
     side.residue_stride = 1;
   }
   side.values = arena.take_bytes(plan.block.items * side.item_stride * size_of(call.types.operand));
-  side.counts = arena.take_bytes(plan.block.items * S * side.padded * size_of(call.types.accumulator));
+  side.counts = arena.take_bytes(plan.block.items * S * round_up(side.padded, 16) * size_of(call.types.accumulator));
 }
 
 Scratch take_scratch(Arena& arena, const Call& call) {

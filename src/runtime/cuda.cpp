@@ -78,6 +78,25 @@ void copy(Device device, void* to, const void* from, std::size_t bytes) {
   check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copy");
 }
 
+std::size_t total_memory(Device device) {
+  const DeviceGuard guard(device);
+  std::size_t free = 0, total = 0;
+  check(cudaMemGetInfo(&free, &total), "query the device");
+  return total;
+}
+
+bool is_capturing(Device device, void* stream) {
+  const DeviceGuard guard(device);
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "query a stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void synchronise(Device device, void* stream) {
+  const DeviceGuard guard(device);
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "finish its work");
+}
+
 DeviceGuard::DeviceGuard(Device device) {
   int current = 0;
   check(cudaGetDevice(&current), "find the current device");

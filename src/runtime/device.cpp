@@ -1,3 +1,7 @@
+#include <unistd.h>
+
+#include <fstream>
+
 #include "runtime/checks.h"
 #include "runtime/cuda.h"
 #include "runtime/threads.h"
@@ -22,6 +26,15 @@ DeviceProperties properties_of(Device device) {
   if (!device.is_cuda()) return {.isa = best_isa(), .threads = default_thread_count()};
   if constexpr (kWithCuda) return cuda::properties_of(device);
   fail<ValueError>("device is ", device, ", but this scifuse was built without CUDA");
+}
+
+double memory_of(Device device) {
+  if constexpr (kWithCuda) {
+    if (device.is_cuda()) return static_cast<double>(cuda::total_memory(device));
+  }
+  const double physical = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  double limit = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? smaller(limit, physical) : physical;
 }
 
 bool built_with_cuda() { return kWithCuda; }

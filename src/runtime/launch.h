@@ -24,6 +24,8 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+ int rows = 1;  // of `blocks` each
+ bool together = false;  // all must run at once
 };
 
 // From Hopper on, the kernel may start while the one before it in the stream is ending, so it must
@@ -47,17 +49,17 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
   }
 
   std::array<cudaLaunchAttribute, 2> attributes{};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].id = grid.together ? cudaLaunchAttributeCooperative : cudaLaunchAttributeProgrammaticStreamSerialization;
+  (grid.together ? attributes[0].val.cooperative : attributes[0].val.programmaticStreamSerializationAllowed) = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config{
-      .gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+      .gridDim = dim3(static_cast<unsigned>(grid.blocks), grid.rows),
       .blockDim = dim3(static_cast<unsigned>(grid.threads)),
       .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
       .stream = static_cast<cudaStream_t>(queue.stream),
       .attrs = attributes.data(),
-      .numAttrs = hopper ? (grid.cluster > 1 ? 2U : 1U) : 0U,
+      .numAttrs = grid.cluster > 1 ? 2U : (hopper || grid.together ? 1U : 0U),
   };
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launch a kernel");
 }

@@ -1,82 +1,165 @@
+// Chooses the path, the model's width, and how many filters are worked on at once.
 #include <bit>
+#include <cstdlib>
 
-#include "smc/step.h"
-#include "smc/validate.h"
+#include "smc/call.h"
+#include "smc/inputs.h"
 
 namespace scifuse::smc {
 namespace {
 
 // The tiled path takes a batch in rounds of about this much workspace: more means fewer launches.
 constexpr int64_t kRoundBytes = int64_t{256} << 20;
-// The kernels' static shared memory is less than this.
-constexpr int kStaticSharedBytes = 1024;
-// A CPU thread is worth waking for about this many multiply-adds.
-constexpr double kWorkPerThread = 1e5;
+// A CPU thread is worth waking for about this many operations.
+constexpr double kWorkPerThread = 3e5;
+// What a crew's meeting costs, in tiles.
+constexpr double kMeeting = 0.5;
 
-template <class Real>
-int resident_bytes(int width, const LinearGaussianParams& params, int num_particles) {
-  const int threads = tile_threads(num_particles);
-  return kStaticSharedBytes + window_bytes(threads) +
-         with_model<Real>(width, [&]<class Model>() { return tile_bytes<Model>(params, threads); });
+// Roughly, in one step of one filter.
+double operations(const Plan& plan, const Job& job) {
+  const double D = job.state_size, search = job.scheme == Scheme::systematic ? 0 : 1000;
+  const double each = 60 + search + D * (40 + 2 * D + job.observation_size) * (plan.model_width == 0 ? 2 : 1);
+  return (plan.num_particles + 64.0) * each * (plan.dtype == DType::float64 ? 3 : 1);
 }
 
 template <class Real>
-void choose(StepPlan& plan, const LinearGaussianParams& params, int num_particles,
-            std::optional<StepPath> prefer) {
-  DeviceProperties& device = plan.device;
-  const int64_t filters = plan.batch.count();
-  const int tiles = ceil_div(num_particles, kTile), D = params.state_size;
-  const bool cuda = device.compute_capability > 0;
+class Planner {
+ public:
+  Planner(Plan& plan, const Job& job, int64_t slots, int64_t length, std::optional<Path> prefer)
+      : plan_(plan), job_(job), prefer_(prefer), filters_(plan.batch.count()), length_(length),
+        tiles_(ceil_div(plan.num_particles, kTile)), most_tiles_(larger<int64_t>(tiles_, ceil_div(slots, kTile))) {}
 
-  plan.model_width = D <= 16 ? static_cast<int>(std::bit_ceil(larger<unsigned>(D, 2))) : 0;
-  if (cuda && (params.observation_size > kMaxResidentObservation ||
-               resident_bytes<Real>(plan.model_width, params, num_particles) >
-                   device.shared_bytes_per_block)) {
-    plan.model_width = 0;
+  void run() {
+    const int D = job_.state_size;
+    plan_.model_width = D > 0 && D <= 16 ? static_cast<int>(std::bit_ceil(larger<unsigned>(D, 2))) : 0;
+    if (on_cuda(plan_)) {
+      choose_for_cuda();
+    } else {
+      choose_for_cpu();
+    }
+    const double rate = on_cuda(plan_) ? 5e10 * plan_.device.multiprocessors : 1e10 * plan_.device.threads;
+    plan_.seconds_per_step = static_cast<double>(filters_) * operations(plan_, job_) / rate + (on_cuda(plan_) ? 5e-6 : 0);
+    if (filters_ == 0) return;
+
+    if (plan_.path == Path::resident) {
+      measure(on_cuda(plan_) ? kMostBlocks / tiles_ : plan_.device.threads);
+      return;
+    }
+    const int64_t most = std::clamp<int64_t>(kRoundBytes / bytes_per_filter(), 1, kMostBlocks / most_tiles_);
+    measure(on_cuda(plan_) && job_.series ? choose_crews(most) : most);
   }
 
-  bool resident = false;
-  if (cuda) {
-    const int most_tiles = device.compute_capability == 90 ? kMaxClusterTiles : 1;
-    resident = plan.model_width > 0 && tiles <= most_tiles && prefer != StepPath::tiled;
-  } else {
-    const double work = static_cast<double>(filters) * (num_particles + 64) *
-                        (64 + D * (D + params.observation_size));
-    device.threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, device.threads));
-    const bool balanced = filters % device.threads == 0 || filters >= int64_t{4} * device.threads;
-    resident = prefer ? prefer == StepPath::resident : tiles == 1 || balanced;
+ private:
+  int shared_bytes(Holding holding, int threads) const {
+    return kStaticSharedBytes + with_model<Real>(plan_.model_width, [&]<class M>() {
+             return SharedLayout<M>(job_.sizes(), holding, threads).bytes(threads, job_.summaries ? job_.state_size : 0);
+           });
   }
-  plan.path = resident ? StepPath::resident : StepPath::tiled;
-  if (filters == 0) return;
+  bool fits(Holding holding, int threads) const { return shared_bytes(holding, threads) <= plan_.device.shared_bytes_per_block; }
+  int tiles_per_multiprocessor() const {
+    return with_model<Real>(plan_.model_width, []<class M>() { return smc::tiles_per_multiprocessor<M>(); });
+  }
 
-  const auto measure = [&](int64_t filters_at_once) {
-    plan.filters_at_once = smaller(filters_at_once, filters);
+  void choose_for_cuda() {
+    const int threads = tile_threads(plan_.num_particles);
+    if (job_.observation_size > kMaxResidentObservation || !fits(kResidentStep, threads)) plan_.model_width = 0;
+    bool resident = plan_.model_width > 0 && job_.scheme == Scheme::systematic && prefer_ != Path::tiled;
+    if (job_.series) {
+      resident = resident && tiles_ <= tiles_per_multiprocessor() && fits(kResidentSeries, threads_for(plan_.num_particles));
+    } else {
+      resident = resident && tiles_ <= (plan_.device.compute_capability == 90 ? kMaxClusterTiles : 1);
+    }
+    plan_.path = resident ? Path::resident : Path::tiled;
+  }
+
+  void choose_for_cpu() {
+    const double step = static_cast<double>(filters_) * operations(plan_, job_);
+    const auto threads_for = [&](double work) { return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, plan_.device.threads)); };
+    // Tiled threads meet at every step, and resident ones only at the end.
+    const int tiled = threads_for(step), resident = threads_for(step * static_cast<double>(length_));
+    const double rounds = static_cast<double>(ceil_div(filters_, resident));
+    const bool faster = most_tiles_ == 1 || rounds * smaller<double>(tiled, static_cast<double>(filters_ * most_tiles_)) <= 1.25 * static_cast<double>(filters_);
+    plan_.path = prefer_.value_or(faster ? Path::resident : Path::tiled);
+    plan_.device.threads = plan_.path == Path::resident ? resident : tiled;
+  }
+
+  // Every block of every crew must run at once. Returns the number of crews.
+  int64_t choose_crews(int64_t most) {
+    const int threads = tile_threads(plan_.num_particles);
+    constexpr int kReservedBytes = 1024, kMostResidentBlocks = 16;
+    const int by_memory = (plan_.device.shared_bytes_per_block + kReservedBytes) / (shared_bytes(kTiledSeries, threads) + kReservedBytes);
+    const int by_registers = tiles_per_multiprocessor() * kTileThreads / threads;
+    const int capacity = plan_.device.multiprocessors * std::min({by_memory, by_registers, kMostResidentBlocks});
+    const auto crews_of = [&](int size) { return std::min<int64_t>({filters_, most, capacity / size}); };
+    double best = infinity<double>();
+    for (int size = smaller(tiles_, capacity); size > 0; --size) {
+      const int share = ceil_div(tiles_, size);
+      size = ceil_div(tiles_, share);
+      const double cost = static_cast<double>(ceil_div(filters_, crews_of(size))) * (share + kMeeting);
+      if (cost < best) plan_.blocks_per_filter = size;
+      best = smaller(best, cost);
+      if (crews_of(size) == filters_) break;
+    }
+    if (const char* e = getenv("CREW")) plan_.blocks_per_filter = atoi(e);  // DEV
+    return crews_of(plan_.blocks_per_filter);
+  }
+
+  int64_t bytes_per_filter() {
+    constexpr int kEnoughToHideAlignment = 64;
+    plan_.filters_at_once = kEnoughToHideAlignment;
     Arena arena;
-    lay_out<Real>(arena, plan, params, num_particles);
-    return plan.workspace_bytes = arena.bytes();
-  };
-  if (resident) {
-    constexpr int64_t kMostBlocks = int64_t{1} << 30;
-    measure(cuda ? kMostBlocks / tiles : device.threads);
-  } else {
-    measure(larger<int64_t>(kRoundBytes / static_cast<int64_t>(measure(1)), 1));
+    lay_out<Real>(arena, plan_, job_);
+    return arena.used() / kEnoughToHideAlignment;
   }
+
+  void measure(int64_t filters_at_once) {
+    plan_.filters_at_once = smaller(filters_at_once, filters_);
+    Arena arena;
+    lay_out<Real>(arena, plan_, job_);
+    plan_.workspace_bytes = arena.bytes() * workspaces(plan_);
+  }
+
+  Plan& plan_;
+  const Job& job_;
+  std::optional<Path> prefer_;
+  int64_t filters_, length_;
+  int tiles_;
+  int64_t most_tiles_;  // of particles or of slots
+};
+
+Plan complete(Plan plan, const Job& job, int64_t slots, int64_t length, std::optional<Path> prefer) {
+  with_real(plan.dtype, [&]<class Real>() { Planner<Real>(plan, job, slots, length, prefer).run(); });
+  return plan;
 }
+
+int size_at(const Tensor& tensor, int axis_from_end) { return static_cast<int>(tensor.shape.from_end(axis_from_end)); }
 
 }  // namespace
 
-StepPlan plan(const StepArgs& args, const DeviceProperties& device, std::optional<StepPath> prefer) {
-  StepPlan plan{.device = device, .batch = validate(args)};
-  LinearGaussianParams params{};
-  params.state_size = static_cast<int>(args.particles.shape.from_end(1));
-  params.observation_size = static_cast<int>(args.observation.shape.from_end(1));
-  const auto num_particles = static_cast<int>(args.particles.shape.from_end(2));
-  if (args.particles.dtype == DType::float32) {
-    choose<float>(plan, params, num_particles, prefer);
-  } else {
-    choose<double>(plan, params, num_particles, prefer);
-  }
-  return plan;
+Job job_of(const StepArgs& args) { return {size_at(args.model.C, 1), size_at(args.model.C, 2)}; }
+Job job_of(const ResampleArgs& args) { return {.scheme = args.scheme}; }
+Job job_of(const FilterArgs& args) {
+  return {size_at(args.model.C, 1), size_at(args.model.C, 2), args.scheme, true, args.keep >= Keep::summaries};
+}
+
+Plan plan(const StepArgs& args, const DeviceProperties& device, std::optional<Path> prefer) {
+  const Shape batch = validate(args);
+  const int P = size_at(args.particles, 2);
+  return complete({.device = device, .dtype = args.particles.dtype, .batch = batch, .num_particles = P}, job_of(args), P, 1, prefer);
+}
+
+Plan plan(const ResampleArgs& args, const DeviceProperties& device, std::optional<Path> prefer) {
+  const Shape batch = validate(args);
+  const int P = size_at(args.log_weights, 1);
+  return complete({.device = device, .dtype = args.log_weights.dtype, .batch = batch, .num_particles = P}, job_of(args),
+                  args.num_samples.value_or(P), 1, prefer);
+}
+
+Plan plan(const FilterArgs& args, const DeviceProperties& device, std::optional<Path> prefer) {
+  const Shape batch = validate(args);
+  const int P = args.start ? size_at(args.start->particles, 2) : static_cast<int>(args.num_particles);
+  return complete({.device = device, .dtype = args.observations.dtype, .batch = batch, .num_particles = P}, job_of(args), P,
+                  size_at(args.observations, 2) + 1, prefer);
 }
 
 }  // namespace scifuse::smc

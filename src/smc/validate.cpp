@@ -1,127 +1,190 @@
-#include "smc/validate.h"
-
-#include <vector>
-
 #include "scifuse/smc/covariance.h"
+#include "smc/inputs.h"
 
 namespace scifuse::smc {
 namespace {
+
+void check_counter(const char* name, int64_t value, int64_t first, int64_t last) {
+  if (value < first || value > last) fail<ValueError>(name, " is ", value, "; expected ", first, " to ", last);
+}
+
+void check_type(Named given, DType type) {
+  if (given.tensor.dtype != type) fail<TypeError>(given.name, " has type ", given.tensor.dtype, "; expected ", type);
+}
+
+void check_random(const RandomStream& random, Named reference, const Shape& batch, int64_t length) {
+  check_counter("t", random.time, 0, kMaxBatch - length);
+  const int64_t streams = random.common_noise ? 1 : larger<int64_t>(batch.count(), 1);
+  check_counter("first_filter", random.first_filter, 0, kMaxBatch + 1 - streams);
+  if (!random.key_array) return;
+  const Named key{"key", *random.key_array};
+  check_type(key, DType::int64);
+  if (key.tensor.shape.count() != 1) fail<ValueError>("key has shape ", key.tensor.shape, "; expected one element");
+  check_same_device(key, reference);
+}
+
+void check_types(const Inputs& inputs, Named reference) {
+  check_real(reference);
+  for (int k = 0; k < kInputCount; ++k) {
+    const auto input = static_cast<Input>(k);
+    if (!inputs.has(input)) continue;
+    check_same_device(inputs.named(input), reference);
+    if (input <= kUniform) check_real(inputs.named(input));
+    if (input < kUniform) check_same_dtype(inputs.named(input), reference);
+  }
+}
+
+int64_t length_of(const Inputs& inputs, Input input) { return inputs[input].shape.from_end(inputs.array[input].own_rank); }
+
+// `axes` names the own axes but for time, and `because` what set their sizes.
+void check_axes(const Inputs& inputs, Input input, const Shape& own, const char* axes, const char* because) {
+  if (!inputs.has(input)) return;
+  const Shape& shape = inputs[input].shape;
+  const bool matches = shape.rank >= inputs.array[input].own_rank &&
+                       std::equal(own.size.begin(), own.size.begin() + own.rank, shape.size.begin() + shape.rank - own.rank);
+  if (matches) return;
+  fail<ValueError>(inputs.array[input].name, " has shape ", shape, "; expected [..., ", inputs.timed[input] ? "T, " : "", axes,
+                   "], ending in ", own, because);
+}
+
+// For the `length` observations from `time`.
+void check_model(const LinearGaussianArgs& model, const Inputs& inputs, int64_t D, int64_t time, int64_t length) {
+  const char* for_state = inputs.has(kParticles) ? " for particles [..., P, D]" : " for A [..., D, D]";
+  const char* for_sensor = " for C [..., O, D]";
+  check_rank(inputs.named(kC), 2, "[..., O, D]");
+  const int64_t O = model.C.shape.from_end(2);
+  check_size("C", "observed components", O, kMaxComponents);
+  check_axes(inputs, kA, {D, D}, "D, D", inputs.has(kParticles) ? for_state : "");
+  check_axes(inputs, kC, {O, D}, "O, D", for_state);
+  check_axes(inputs, kQ, {D, D}, "D, D", for_state);
+  check_axes(inputs, kR, {O, O}, "O, O", for_sensor);
+  check_axes(inputs, kStateOffset, {D}, "D", for_state);
+  check_axes(inputs, kObservationOffset, {O}, "O", for_sensor);
+  check_axes(inputs, kInitialMean, {D}, "D", for_state);
+  check_axes(inputs, kInitialCov, {D, D}, "D, D", for_state);
+  check_axes(inputs, kObservation, {O}, "O", for_sensor);
+  if (!model.Q.matrix && !is_variance(model.Q.scale, false)) {
+    fail<ValueError>("process_noise is ", model.Q.scale, "; expected a finite number, at least 0");
+  }
+  if (!model.R.matrix && !is_variance(model.R.scale, true)) {
+    fail<ValueError>("obs_noise is ", model.R.scale, "; expected a finite number above 0");
+  }
+
+  if (inputs.has(kB) != inputs.has(kInputs)) {
+    fail<ValueError>("inputs ", model.B ? "is required, since the model has B" : "is given, but the model has no B");
+  }
+  if (model.B) {
+    check_rank(inputs.named(kB), 2, "[..., D, U]");
+    const int64_t U = model.B->shape.from_end(1);
+    check_size("B", "input components", U, kMaxComponents);
+    check_axes(inputs, kB, {D, U}, "D, U", for_state);
+    check_axes(inputs, kInputs, {U}, "U", " for B [..., D, U]");
+    if (inputs.timed[kInputs] && length_of(inputs, kInputs) != length) {
+      fail<ValueError>("inputs has ", length_of(inputs, kInputs), " rows; expected one for each of the ", length, " observations");
+    }
+  }
+  check_counter("t", time, 0, kMaxBatch - length);
+  for (int k = kA; k <= kObservationOffset; ++k) {
+    const auto input = static_cast<Input>(k);
+    if (!inputs.timed[input] || length_of(inputs, input) >= time + length) continue;
+    fail<ValueError>(inputs.array[input].name, " varies over ", length_of(inputs, input), " times; expected at least ", time + length);
+  }
+}
+
+// Returns the state's size.
+int64_t check_particles(const Inputs& inputs) {
+  const Named particles = inputs.named(kParticles);
+  check_rank(particles, 2, "[..., P, D]");
+  const int64_t P = particles.tensor.shape.from_end(2), D = particles.tensor.shape.from_end(1);
+  check_size(particles.name, "particles a filter", P, kMaxParticles);
+  check_size(particles.name, "state components", D, kMaxComponents);
+  check_axes(inputs, kLogWeights, {P}, "P", " for particles [..., P, D]");
+  check_axes(inputs, kNormals, {P, D}, "P, D", "");
+  return D;
+}
+
+template <class Enum, std::size_t N>
+Enum choice(const char* what, std::string_view name, const std::array<const char*, N>& names) {
+  std::string all;
+  for (std::size_t k = 0; k < N; ++k) {
+    if (name == names[k]) return static_cast<Enum>(k);
+    all += std::string(k > 0 ? ", '" : "'") + names[k] + "'";
+  }
+  fail<ValueError>(what, " is '", name, "'; expected one of ", all);
+}
+
+}  // namespace
 
 void check_real(Named given) {
   if (given.tensor.dtype == DType::float32 || given.tensor.dtype == DType::float64) return;
   fail<TypeError>(given.name, " has type ", given.tensor.dtype, "; expected float32 or float64");
 }
 
-void check_counter(const char* name, int64_t value, int64_t limit) {
-  if (value < 0 || value > limit) fail<ValueError>(name, " is ", value, "; expected 0 to ", limit);
+Scheme scheme_named(std::string_view name) {
+  return choice<Scheme>("scheme", name, std::array{"systematic", "stratified", "multinomial", "residual"});
 }
 
-void check_random(const RandomStream& random, Named particles, int64_t filters) {
-  check_counter("t", random.time, kMaxBatch);
-  check_counter("first_filter", random.first_filter, kMaxBatch + 1 - larger<int64_t>(filters, 1));
-  if (!random.key_array) return;
-  const Tensor& key = *random.key_array;
-  if (key.dtype != DType::int64) fail<TypeError>("key has type ", key.dtype, "; expected int64");
-  if (key.shape.count() != 1) fail<ValueError>("key has shape ", key.shape, "; expected one element");
-  check_same_device({"key", key}, particles);
-}
-
-template <class Real>
-void check_matrices(const char* name, const Tensor& covariance, bool definite) {
-  // A matrix that is repeated along a stride of zero is checked once.
-  Tensor distinct = covariance;
-  for (int axis = 0; axis < distinct.shape.rank - 2; ++axis) {
-    int64_t& size = distinct.shape.size[axis];
-    if (distinct.stride[axis] == 0) size = smaller<int64_t>(size, 1);
-  }
-  const std::array inputs{Batched{name, &distinct, 2}};
-  const Shape shape = broadcast_batch(inputs);
-  Strided matrices;
-  const BatchShape batch = stride_batch(shape, inputs, std::array{&matrices});
-
-  const auto n = static_cast<int>(covariance.shape.from_end(1));
-  std::vector<Real> scratch(static_cast<std::size_t>(n) * (n + 1));
-  const SquareMatrix<Real> copy{scratch.data() + n, n, n};
-  for (int64_t item = 0; item < shape.count(); ++item) {
-    const Real* matrix = matrices.at<Real>(batch, item);
-    for (int row = 0; row < n; ++row) {
-      for (int column = 0; column < n; ++column) {
-        copy(row, column) = matrix[row * matrices.stride[0] + column * matrices.stride[1]];
-      }
-    }
-    if (factorise(copy, scratch.data(), definite, SoloTeam{}, [](int) {})) continue;
-    fail<ValueError>(name, shape.count() > 1 ? " (matrix " + std::to_string(item) + ")" : "",
-                     " is not a covariance in ", covariance.dtype,
-                     "; expected it to be finite, symmetric and positive ",
-                     definite ? "definite" : "semi-definite");
-  }
-}
-
-}  // namespace
-
-std::array<Batched, 9> batched_inputs(const StepArgs& args) {
-  return {{{"particles", &args.particles, 2},
-           {"log_weights", &args.log_weights, 1},
-           {"normals", pointer_to(args.normals), 2},
-           {"uniform", pointer_to(args.uniform), 0},
-           {"A", &args.model.A, 2},
-           {"C", &args.model.C, 2},
-           {"Q", pointer_to(args.model.Q.matrix), 2},
-           {"R", pointer_to(args.model.R.matrix), 2},
-           {"observation", &args.observation, 1}}};
-}
+Keep keep_named(std::string_view name) { return choice<Keep>("keep", name, std::array{"likelihood", "summaries", "history"}); }
 
 Shape validate(const StepArgs& args) {
-  const Named particles{"particles", args.particles};
-  const LinearGaussianArgs& model = args.model;
-  check_real(particles);
-  const auto inputs = batched_inputs(args);
-  for (const Batched& input : inputs) {
-    if (!input.tensor) continue;
-    check_same_device({input.name, *input.tensor}, particles);
-    check_real({input.name, *input.tensor});
-    if (input.own_rank > 0) check_same_dtype({input.name, *input.tensor}, particles);
-  }
-
-  check_rank(particles, 2, "[..., P, D]");
-  check_rank({"C", model.C}, 2, "[..., O, D]");
-  const int64_t P = args.particles.shape.from_end(2), D = args.particles.shape.from_end(1);
-  const int64_t O = model.C.shape.from_end(2);
-  check_size("particles", "particles a filter", P, kMaxParticles);
-  check_size("particles", "state components", D, kMaxComponents);
-  check_size("C", "observed components", O, kMaxComponents);
-  check_own_shape({"A", model.A}, {D, D}, "[..., D, D] for particles [..., P, D]");
-  check_own_shape({"C", model.C}, {O, D}, "[..., O, D] for particles [..., P, D]");
-  check_own_shape({"log_weights", args.log_weights}, {P}, "[..., P] for particles [..., P, D]");
-  check_own_shape({"observation", args.observation}, {O}, "[..., O] for C [..., O, D]");
-  if (args.normals) check_own_shape({"normals", *args.normals}, {P, D}, "[..., P, D]");
-
-  if (model.Q.matrix) {
-    check_own_shape({"Q", *model.Q.matrix}, {D, D}, "[..., D, D]");
-  } else if (!is_variance(model.Q.scale, false)) {
-    fail<ValueError>("process_noise is ", model.Q.scale, "; expected a finite number, at least 0");
-  }
-  if (model.R.matrix) {
-    check_own_shape({"R", *model.R.matrix}, {O, O}, "[..., O, O] for C [..., O, D]");
-  } else if (!is_variance(model.R.scale, true)) {
-    fail<ValueError>("obs_noise is ", model.R.scale, "; expected a finite number above 0");
-  }
-
-  const Shape batch = broadcast_batch(inputs);
-  check_random(args.random, particles, args.random.common_noise ? 1 : batch.count());
+  const Inputs inputs(args);
+  check_types(inputs, inputs.named(kParticles));
+  check_model(args.model, inputs, check_particles(inputs), args.random.time, 1);
+  const Shape batch = broadcast_batch(inputs.array);
+  check_random(args.random, inputs.named(kParticles), batch, 1);
   return batch;
 }
 
-void check_covariance(const char* name, const Tensor& covariance, bool definite) {
-  const Named given{name, covariance};
-  check_real(given);
-  check_rank(given, 2, "[..., n, n]");
-  const int64_t n = covariance.shape.from_end(2);
-  check_size(name, "rows", n, kMaxComponents);
-  check_own_shape(given, {n, n}, "[..., n, n]");
-  if (covariance.device.is_cuda()) fail<ValueError>(name, " is on a GPU; expected the CPU");
-  if (covariance.dtype == DType::float32) return check_matrices<float>(name, covariance, definite);
-  check_matrices<double>(name, covariance, definite);
+Shape validate(const ResampleArgs& args) {
+  const Inputs inputs(args);
+  const Named log_weights = inputs.named(kLogWeights);
+  check_types(inputs, log_weights);
+  check_rank(log_weights, 1, "[..., P]");
+  const int64_t P = args.log_weights.shape.from_end(1), n = args.num_samples.value_or(P);
+  check_size("log_weights", "particles a filter", P, kMaxParticles);
+  check_counter("num_samples", n, 1, kMaxParticles);
+  if (args.scheme != Scheme::systematic) check_axes(inputs, kUniform, {n}, "n", ", a draw for each sample");
+  const Shape batch = broadcast_batch(inputs.array);
+  check_random(args.random, log_weights, batch, 1);
+  return batch;
+}
+
+Shape validate(const FilterArgs& args) {
+  Inputs inputs(args);
+  const Named observations = inputs.named(kObservation);
+  check_types(inputs, observations);
+  check_rank(observations, 2, "[..., T, O]");
+  const int64_t length = length_of(inputs, kObservation);
+  if (length > kMaxLength) fail<ValueError>("observations has ", length, " rows; expected at most ", kMaxLength);
+  if (!(args.ess_threshold >= 0 && args.ess_threshold <= 1)) fail<ValueError>("ess_threshold is ", args.ess_threshold, "; expected 0 to 1");
+
+  int64_t D = 0;
+  if (args.start) {
+    D = check_particles(inputs);
+    check_type(inputs.named(kEarlierLikelihood), DType::float64);
+    check_type(inputs.named(kEarlierFailure), DType::int64);
+  } else {
+    for (const Input input : {kInitialMean, kInitialCov}) {
+      if (!inputs.has(input)) fail<ValueError>(inputs.array[input].name, " is required to start a series");
+    }
+    check_counter("num_particles", args.num_particles, 1, kMaxParticles);
+    check_rank(inputs.named(kA), 2, "[..., D, D]");
+    D = args.model.A.shape.from_end(1);
+    check_size("A", "state components", D, kMaxComponents);
+  }
+  check_model(args.model, inputs, D, args.random.time, length);
+
+  Shape batch = broadcast_batch(inputs.array);
+  if (args.replicates) {
+    check_counter("replicates", *args.replicates, 0, kMaxBatch);
+    Tensor copies{.shape = {*args.replicates}};
+    copies.shape.rank += batch.rank;
+    std::fill_n(copies.shape.size.begin() + 1, batch.rank, 1);
+    inputs.array[kReplicates] = {"replicates", &copies, 0};
+    batch = broadcast_batch(inputs.array);
+  }
+  check_random(args.random, observations, batch, length);
+  return batch;
 }
 
 }  // namespace scifuse::smc

@@ -1,17 +1,9 @@
 // Factorises a covariance that may be singular, and finds out whether it is one.
 #pragma once
 
-#include "scifuse/portable.h"
+#include "scifuse/smc/team.h"
 
 namespace scifuse::smc {
-
-// The threads that prepare one filter's parameters together. A GPU's team is a block.
-struct SoloTeam {
-  static constexpr int rank() { return 0; }
-  static constexpr int size() { return 1; }
-  static void sync() {}
-  static bool any(bool vote) { return vote; }  // also synchronises
-};
 
 template <class Real>
 struct SquareMatrix {

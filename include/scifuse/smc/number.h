@@ -6,7 +6,7 @@
 
 namespace scifuse::smc {
 
-// Specialised for each kind of number.
+// Specialised for each kind of number. sincos_turns() takes an angle of x * unit turns, at most a half.
 template <class V>
 struct Math;
 
@@ -15,13 +15,13 @@ struct Math<double> {
   using Real = double;
   static SCIFUSE_INLINE double splat(double x) { return x; }
   static SCIFUSE_INLINE double mul_add(double a, double b, double c) { return ::fma(a, b, c); }
-  static SCIFUSE_INLINE double nearest(double x) { return ::rint(x); }
+  static SCIFUSE_INLINE double abs(double x) { return ::fabs(x); }
   static SCIFUSE_INLINE double sqrt(double x) { return ::sqrt(x); }
   static SCIFUSE_INLINE double exp2(double x) { return ::exp2(x); }
   static SCIFUSE_INLINE double abs_log2(double x) { return ::fabs(::log2(x)); }
 #ifdef __CUDACC__
-  static __device__ __forceinline__ void sincos_turns(double turns, double& sin, double& cos) {
-    sincospi(2 * turns, &sin, &cos);
+  static __device__ __forceinline__ void sincos_turns(double x, double unit, double& sin, double& cos) {
+ sincospi(2 * unit * x, &sin, &cos);
   }
 #endif
 };
@@ -33,7 +33,7 @@ struct Math<float> {
   using Real = float;
   static SCIFUSE_INLINE float splat(float x) { return x; }
   static SCIFUSE_INLINE float mul_add(float a, float b, float c) { return ::fmaf(a, b, c); }
-  static SCIFUSE_INLINE float nearest(float x) { return ::rintf(x); }
+  static SCIFUSE_INLINE float abs(float x) { return ::fabsf(x); }
 #ifdef __CUDACC__
   static __device__ __forceinline__ float sqrt(float x) {
     asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -47,8 +47,8 @@ struct Math<float> {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return fabsf(x);
   }
-  static __device__ __forceinline__ void sincos_turns(float turns, float& sin, float& cos) {
-    __sincosf(6.283185307179586F * turns, &sin, &cos);
+  static __device__ __forceinline__ void sincos_turns(float x, float unit, float& sin, float& cos) {
+ __sincosf(6.283185307179586F * unit * x, &sin, &cos);
   }
 #endif
 };

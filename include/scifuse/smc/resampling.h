@@ -1,93 +1,19 @@
-// Where systematic resampling puts each particle. Slot i takes the first particle whose cumulative
-// weight exceeds (i + u) / P of the total.
-//
-// Weights are whole numbers, held in doubles and small enough that every sum is exact, so the order
-// of summation cannot change a bit. A tile of particles is scaled by its own power of two, which
-// needs no pass for the filter's largest weight. Tile totals are added in two limbs (87 bits).
+// Which particle each slot takes. Cumulative weight is measured in slots, from 0 to n.
 #pragma once
 
-#include "scifuse/smc/number.h"
+#include "scifuse/smc/random.h"
+#include "scifuse/smc/scheme.h"
+#include "scifuse/smc/weights.h"
+#include "scifuse/strided.h"
 
 namespace scifuse::smc {
 
-inline constexpr int kTile = 1024;
-// The largest weight of a tile is at most this, so its total is at most 2^52.
-inline constexpr double kWeightUnit = 0x1p42;
-inline constexpr double kLog2E = 1.4426950408889634;
-inline constexpr double kLn2 = 0.6931471805599453;
-
-// NaN and +inf both fail a filter, so one maximum finds either.
-template <class Real>
-SCIFUSE_INLINE Real peak_of(Real peak, Real log_weight) {
-  return is_nan(log_weight) ? infinity<Real>() : larger(peak, log_weight);
-}
-
-template <class Real>
-struct TileScale {
-  double exponent;  // whole; -inf if every weight is zero, +inf if one is invalid
-  Real peak;
-  Real shift;
-
-  SCIFUSE_INLINE explicit TileScale(Real largest_log_weight) {
-    constexpr double kHuge = 1.7e308;
-    const bool finite = largest_log_weight - largest_log_weight == 0;
-    peak = finite ? largest_log_weight : Real(0);
-    const double log2_peak = larger(-kHuge, smaller(peak * kLog2E, kHuge));
-    const double whole = ::ceil(log2_peak);
-    exponent = finite ? whole : largest_log_weight;
-    shift = static_cast<Real>(log2_peak - whole);
-  }
-
-  template <class V>
-  SCIFUSE_INLINE V quantise(const V& log_weight) const {
-    using M = Math<V>;
-    const V log2_weight = M::mul_add(log_weight - M::splat(peak),
-                                     M::splat(static_cast<Real>(kLog2E)), M::splat(shift));
-    return M::nearest(M::exp2(log2_weight) * M::splat(static_cast<Real>(kWeightUnit)));
-  }
-};
-
-// A sum of weights: total * 2^exponent / kWeightUnit.
-struct WeightSum {
-  double exponent;
-  double total;
-
-  SCIFUSE_INLINE bool usable() const { return exponent - exponent == 0; }
-};
-
-// An exact sum of up to 2^18 tile totals, to 2^-59 of the filter's largest weight.
-struct Limbs {
-  double high = 0;
-  double low = 0;
-
-  static SCIFUSE_INLINE Limbs of(const WeightSum& tile, double filter_exponent) {
-    const double total = tile.total * rescaling(tile.exponent, filter_exponent);
-    const double high = ::rint(total * 0x1p-18) * 0x1p18;
-    return {high, ::rint((total - high) * 0x1p17) * 0x1p-17};
-  }
-
-  // 2^(from - to), where from <= to. Tiles too light to count give a factor that rounds away.
-  static SCIFUSE_INLINE double rescaling(double from, double to) {
-    const auto power = static_cast<int>(::fmax(from - to, -100.0));
-    const int64_t bits = static_cast<int64_t>(1023 + power) << 52;
-#ifdef __CUDA_ARCH__
-    return __longlong_as_double(bits);
-#else
-    return __builtin_bit_cast(double, bits);
-#endif
-  }
-
-  SCIFUSE_INLINE Limbs operator+(const Limbs& b) const { return {high + b.high, low + b.low}; }
-  SCIFUSE_INLINE Limbs operator-(const Limbs& b) const { return {high - b.high, low - b.low}; }
-  SCIFUSE_INLINE double value() const { return high + low; }
-};
-
-// The output slots [begin, end) that one tile fills.
-struct TileSlots {
+// Where one tile lies among the slots. Systematic resampling gives it [begin, end).
+struct alignas(16) TileSlots {
   double origin;
   double slope;
   double total;
-  int begin;
+  int begin;  // negative if the filter has failed
   int end;
 
   // Its ceiling, capped at `end`, is the slot after a particle's last. Reaching the tile's total
@@ -98,33 +24,137 @@ struct TileSlots {
   }
 };
 
-class Systematic {
+class Positions {
  public:
   // Positions are shrunk by a little more than their rounding error, so that exact ties (equal
-  // weights with u = 0) fall on the right side; u is kept as far below 1.
-  SCIFUSE_INLINE Systematic(const WeightSum& filter, int num_slots, double uniform)
-      : exponent_(filter.exponent),
+  // weights with u = 0) fall on the right side.
+  SCIFUSE_INLINE Positions(const WeightSum& filter, int num_slots, double offset)
+      : filter_(filter),
         slots_per_weight_(num_slots * (1 - 0x1p-49) / filter.total),
-        uniform_(::fmin(::fmax(uniform, 0.0), 1 - num_slots * 0x1p-47)) {}
+        offset_(offset),
+        num_slots_(num_slots) {}
 
   // `before` and `through` are the filter's cumulative weight at the tile's two ends.
-  SCIFUSE_INLINE TileSlots slots(const WeightSum& tile, double before, double through) const {
-    const double origin = before * slots_per_weight_ - uniform_;
-    return {origin, slots_per_weight_ * Limbs::rescaling(tile.exponent, exponent_), tile.total,
+  SCIFUSE_INLINE TileSlots of(const WeightSum& tile, double before, double through) const {
+    const double origin = before * slots_per_weight_ - offset_;
+    if (!filter_.usable() || filter_.total == 0) return {0, 0, 0, -1, -1};
+    return {origin, slots_per_weight_ * rescaling(tile.exponent, filter_.exponent), tile.total,
             static_cast<int>(::ceil(origin)),
-            static_cast<int>(::ceil(through * slots_per_weight_ - uniform_))};
+            static_cast<int>(::ceil(through * slots_per_weight_ - offset_))};
+  }
+
+  // The same, for a filter of one tile.
+  SCIFUSE_INLINE TileSlots of_only_tile() const {
+    return {-offset_, slots_per_weight_, filter_.total, filter_.usable() ? 0 : -1, num_slots_};
   }
 
  private:
-  double exponent_;
+  WeightSum filter_;
   double slots_per_weight_;
-  double uniform_;
+  double offset_;
+  int num_slots_;
 };
 
-// The logarithm of posterior / prior: -inf if every weight is zero, NaN if one is invalid.
-SCIFUSE_INLINE double log_ratio(const WeightSum& posterior, const WeightSum& prior) {
-  if (!posterior.usable()) return posterior.exponent < 0 ? posterior.exponent : quiet_nan<double>();
-  return (posterior.exponent - prior.exponent) * kLn2 + ::log(posterior.total / prior.total);
-}
+// One filter's weights, ready to be sampled.
+struct Weights {
+  double* cumulative;  // [P, padded], within each tile
+  WeightSum* sums;     // [tiles]
+  TileSlots* slots;    // [tiles]
+  int num_particles;
+
+  SCIFUSE_INLINE int tiles() const { return static_cast<int>(ceil_div<unsigned>(num_particles, kTile)); }
+
+  // Fills `slots` from `sums`, and returns the filter's sum. With no `num_slots`, the weights are
+  // themselves numbers of slots.
+  template <class Team>
+  SCIFUSE_INLINE WeightSum place(int num_slots, double offset) const {
+    const SumOverTiles<Team> all(sums, tiles());
+    const Positions positions(all.sum(), num_slots > 0 ? num_slots : static_cast<int>(all.sum().total), offset);
+    all.accumulate([&](int tile, double before, double through) {
+      slots[tile] = positions.of(sums[tile], before, through);
+    });
+    return all.sum();
+  }
+
+  // The first particle that reaches past `position`.
+  SCIFUSE_INLINE int search(double position) const {
+    const int tile = count_while(tiles(), [&](int k) { return slots[k + 1].origin <= position; });
+    const TileSlots own = slots[tile];
+    const double* sum = cumulative + tile * kTile;
+    return tile * kTile + count_while(smaller(kTile, num_particles - tile * kTile), [&](int k) {
+             return (sum[k] != own.total) & (own.position(sum[k]) <= position);
+           });
+  }
+
+ private:
+  // The first k where `holds` does not, at most size - 1. It takes no branch that depends on data.
+  template <class Holds>
+  static SCIFUSE_INLINE int count_while(int size, Holds holds) {
+    int first = 0;
+    for (; size > 1; size -= size >> 1) first += holds(first + (size >> 1) - 1) ? size >> 1 : 0;
+    return first;
+  }
+};
+
+// Residual resampling samples two further sets of weights.
+struct Residuals {
+  Weights copies;
+  Weights remainders;
+
+  static SCIFUSE_INLINE void split(double weight, const TileSlots& tile, double& copies, double& remainder) {
+    const double slots = weight * tile.slope * (1 + 0x1p-47);  // undoes the positions' shrinking
+    copies = ::floor(slots);
+    remainder = ::rint((slots - copies) * kWeightUnit);
+  }
+
+  template <class Team>
+  SCIFUSE_INLINE void place(int num_slots) const {
+    copies.place<Team>(0, 0);
+    remainders.place<Team>(num_slots, 0);
+  }
+};
+
+struct Resampling {
+  Scheme scheme;
+  int num_slots;
+  Strided uniform;  // [] for systematic and [num_slots] otherwise, or null to draw
+  bool uniform_is_double;
+
+  // What every slot's position shares.
+  SCIFUSE_INLINE double offset(const BatchShape& batch, uint32_t item, const Stream& stream) const {
+    return scheme == Scheme::systematic ? draw(batch, item, stream, 0) : 0;
+  }
+
+  // By search. For systematic resampling the loops and kernels have a faster way to the same result.
+  SCIFUSE_INLINE int ancestor(const BatchShape& batch, uint32_t item, const Stream& stream,
+                              const Weights& weights, const Residuals& residuals, int slot) const {
+    Weights sampled = weights;
+    bool draws = scheme != Scheme::systematic;
+    if (scheme == Scheme::residual) {
+      draws = slot >= residuals.copies.slots[weights.tiles() - 1].end;
+      sampled = draws ? residuals.remainders : residuals.copies;
+    }
+    double position = slot;
+    if (draws) {
+      const double u = draw(batch, item, stream, slot);
+      position = scheme == Scheme::stratified ? slot + u : num_slots * u;
+    }
+    return sampled.search(position);
+  }
+
+ private:
+  // Kept as far below 1 as the positions are shrunk.
+  SCIFUSE_INLINE double draw(const BatchShape& batch, uint32_t item, const Stream& stream, int slot) const {
+    double u = 0;
+    if (uniform.data) {
+      const int64_t at = uniform.offset(batch, item) + slot * uniform.stride[0];
+      u = uniform_is_double ? static_cast<const double*>(uniform.data)[at] : static_cast<const float*>(uniform.data)[at];
+    } else {
+      u = resampling_uniform(stream, slot);
+    }
+    const double limit = 1 - (scheme <= Scheme::stratified ? num_slots : 1) * 0x1p-47;
+    return u > 0 ? smaller(u, limit) : 0;
+  }
+};
 
 }  // namespace scifuse::smc

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,32 @@ from numpy.typing import NDArray
 from scifuse import _core
 
 
+xp = np
+take_along = np.take_along_axis
+
+
+def astype(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    return array.astype(dtype, copy=False)
+
+
+def _from_objects(array: NDArray[Any]) -> NDArray[Any]:
+    """What NumPy makes of a table with mixed columns, or of a list with gaps."""
+    pandas = sys.modules.get("pandas")
+    gaps = np.equal(array, np.array(None)) if pandas is None else pandas.isna(array)
+    if any(isinstance(item, str | bytes) for item in array.flat):
+        raise TypeError("it holds text")
+    return np.where(gaps, np.nan, array).astype(float)
+
+
 def as_array(name: str, value: Any) -> NDArray[Any]:
-    """`value` as real numbers that the core can read. Masked entries become NaN."""
+    """`value` as real numbers that the core can read. Masked and absent entries become NaN."""
     if type(value) is not np.ndarray:
         try:
             if isinstance(value, np.ma.MaskedArray):
                 value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
-            value = np.asarray(value)
-        except ValueError as error:
+            array = np.asarray(value)
+            value = _from_objects(array) if array.dtype == object and array.ndim > 0 else array
+        except (TypeError, ValueError) as error:
             raise ValueError(f"{name} is not an array: {error}") from None
     dtype = value.dtype
     if (dtype.kind not in "fiub" or dtype.itemsize > 8) and dtype.name != "bfloat16":
@@ -34,7 +53,7 @@ def _float_name(dtype: np.dtype[Any]) -> str | None:
 
 def declared_float(value: Any, array: NDArray[Any]) -> str | None:
     """The floating type of `array`, unless NumPy chose it because `value` was plain Python."""
-    if value is not array and isinstance(value, list | tuple | int | float):
+    if value is not array and isinstance(value, list | tuple | range | int | float):
         return None
     return _float_name(array.dtype)
 

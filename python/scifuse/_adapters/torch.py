@@ -11,10 +11,21 @@ from scifuse._adapters import numpy as numpy_adapter
 
 DTYPES = {
     name: getattr(torch, name)
-    for name in ("float16", "bfloat16", "float32", "float64", "uint8", "int32")
+    for name in ("float16", "bfloat16", "float32", "float64", "uint8", "int32", "int64")
 }
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _library = torch.library.Library("scifuse", "DEF")
+
+
+xp = torch
+
+
+def astype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype)
+
+
+def take_along(tensor: Tensor, index: Tensor, axis: int) -> Tensor:
+    return tensor.take_along_dim(index.long(), axis)
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -86,8 +97,22 @@ def _refuse(gradient: Tensor, like: Tensor, message: str) -> Tensor:
 
 # Stands for a gradient that we do not provide. It raises when it runs, not when it is traced, so a
 # compiled forward pass still works.
-missing_gradient = define(
+_missing_gradient = define(
     "missing_gradient(Tensor gradient, Tensor like, str message) -> Tensor",
     _refuse,
     lambda gradient, like, message: torch.empty_like(like),
 )
+
+
+def save_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
+
+
+def refuse_gradients(ctx: Any, gradient: Tensor | None, message: str) -> tuple[Any, ...]:
+    """A backward pass that is an error, after `save_shapes`."""
+    if gradient is None:
+        return (None,) * len(ctx.needs_input_grad)
+    missing = _missing_gradient(gradient, gradient.new_empty(()), message)
+    pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=False)
+    return tuple(missing.expand(shape) if needed else None for shape, needed in pairs)

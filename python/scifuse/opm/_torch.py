@@ -49,20 +49,12 @@ _operator = torch_adapter.define(
 )
 
 
-def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
-
-
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     message = "scifuse's outer-product mean has no backward pass; it is for inference only"
-    missing = torch_adapter.missing_gradient(gradient, gradient.new_empty(()), message)
-    return tuple(
-        missing.expand(shape) if needed else None
-        for shape, needed in zip(ctx.shapes, ctx.needs_input_grad, strict=True)
-    )
+    return torch_adapter.refuse_gradients(ctx, gradient, message)
 
 
-torch.library.register_autograd(_operator, _backward, setup_context=_remember_shapes)
+torch.library.register_autograd(_operator, _backward, setup_context=torch_adapter.save_shapes)
 
 
 def _as_tensors(values: tuple[Any, ...]) -> list[Any]:

@@ -27,7 +27,7 @@ def read(name: str, value: Any) -> Input:
     return Input(name, array, numpy_adapter.declared_float(value, array))
 
 
-def real_type(inputs: Iterable[Input], dtype: Any, widen: bool = False) -> str:
+def real_type(inputs: Iterable[Input | None], dtype: Any, widen: bool = False) -> str:
     """float64, unless `dtype` or every floating array says float32. `widen` admits 16-bit arrays."""
     if dtype is not None:
         chosen = dtype.__name__ if isinstance(dtype, type) else type_name(dtype)
@@ -36,13 +36,14 @@ def real_type(inputs: Iterable[Input], dtype: Any, widen: bool = False) -> str:
             raise TypeError(f"dtype is {dtype!r}; expected float32 or float64")
         return chosen
     single = double = False
-    for name, _, declared in inputs:
+    for given in inputs:
+        declared = given and given.declared
         if declared == "float64":
             double = True
         elif declared == "float32" or (declared and widen):
             single = True
-        elif declared:
-            raise TypeError(f"{name} has type {declared}; expected float32 or float64, or `dtype=`")
+        elif given and declared:
+            raise TypeError(f"{given.name} has type {declared}; expected float32 or float64, or `dtype=`")
     return "float32" if single and not double else "float64"
 
 
@@ -55,6 +56,12 @@ def integer(name: str, value: Any, end: int = 2**63) -> int:
     if not -(2**63) <= value < end:
         raise ValueError(f"{name} is {value}; expected an integer that fits 64 bits")
     return int(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}; expected a name")
+    return value
 
 
 def split_key(key: Any) -> tuple[Any, int]:

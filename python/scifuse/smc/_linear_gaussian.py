@@ -1,6 +1,7 @@
 """The built-in model."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,25 +10,37 @@ from scifuse import _core
 from scifuse._adapters import numpy as numpy_adapter
 from scifuse.smc._inputs import REALS, Input, read
 
-_RANKS = {"A": 2, "C": 2, "Q": 2, "R": 2, "initial_mean": 1, "initial_cov": 2}
+# In the order that the core takes them. The first seven may vary with time.
+RANKS = {"A": 2, "C": 2, "Q": 2, "R": 2, "B": 2, "state_offset": 1, "observation_offset": 1}
+RANKS |= {"initial_mean": 1, "initial_cov": 2}
+NAMES = tuple(RANKS)
+_REQUIRED = NAMES[:4]
 _MUST_BE_DEFINITE = {"Q": False, "R": True, "initial_cov": False}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class LinearGaussian:
-    """The model `x[t] = A x[t-1] + N(0, Q)`, `y[t] = C x[t] + N(0, R)`.
+    """The model
+
+        x[t] = A x[t-1] + B u[t] + state_offset + N(0, Q)
+        y[t] = C x[t] + observation_offset + N(0, R)
 
     Leading axes of any parameter are batches of independent filters, and a scalar stands for a
-    1 x 1 matrix. Tensors are kept by reference and read at every call. Anything else is copied, and
-    its covariances are checked at once.
+    matrix or vector of size 1. Tensors are kept by reference and read at every call. Anything else
+    is copied, and its covariances are checked at once.
 
     Attributes:
         A: `[..., D, D]`.
         C: `[..., O, D]`.
         Q: `[..., D, D]`, a covariance, which may be singular.
         R: `[..., O, O]`, a positive definite covariance.
+        B: `[..., D, U]`. With it, calls need `inputs`.
+        state_offset: `[..., D]`.
+        observation_offset: `[..., O]`.
         initial_mean: `[..., D]`, of the state at the first observation. `step` does not use it.
-        initial_cov: `[..., D, D]`, likewise.
+        initial_cov: `[..., D, D]`, likewise; it may be singular.
+        time_varying: The names of the parameters that have an axis of time before their own, such
+            as `A` of `[..., T, D, D]`. Row t serves observation t of the whole series.
         starts_before_data: The initial state lies one transition before the first observation.
     """
 
@@ -35,31 +48,78 @@ class LinearGaussian:
     C: Any
     Q: Any
     R: Any
+    B: Any = None
+    state_offset: Any = None
+    observation_offset: Any = None
     initial_mean: Any = None
     initial_cov: Any = None
+    time_varying: Collection[str] = ()
     starts_before_data: bool = False
-    _inputs: tuple[Input, ...] = dataclasses.field(init=False, repr=False)
+    _inputs: tuple[Input | None, ...] = dataclasses.field(init=False, repr=False)
+    _arrays: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
     # Host parameters as the kernels take them, by type and device.
     _converted: dict[Any, Any] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        inputs = []
-        for name, rank in _RANKS.items():
+        varying = (self.time_varying,) if isinstance(self.time_varying, str) else tuple(self.time_varying)
+        for name in varying:
+            if name not in NAMES[:7] or getattr(self, name) is None:
+                raise ValueError(f"time_varying names {name!r}; expected those given of {NAMES[:7]}")
+        inputs: list[Input | None] = []
+        for name, rank in RANKS.items():
             value = getattr(self, name)
-            if value is None and name.startswith("initial"):
+            if value is None and name not in _REQUIRED:
+                inputs.append(None)
                 continue
             _, array, declared = read(name, value)
+            if name in varying and array.ndim <= rank:
+                raise ValueError(
+                    f"{name} has shape {tuple(array.shape)}; expected an axis of time before its own {rank}"
+                )
             if array.ndim == 0:
                 array = array.reshape((1,) * rank)
             if not hasattr(array, "requires_grad"):
                 array = _snapshot(name, array)
             inputs.append(Input(name, array, declared))
             object.__setattr__(self, name, array)
+        object.__setattr__(self, "time_varying", varying)
         object.__setattr__(self, "_inputs", tuple(inputs))
+        object.__setattr__(self, "_arrays", tuple(getattr(self, name) for name in NAMES))
         object.__setattr__(self, "_converted", {})
 
+    def _at(self, t: int) -> "LinearGaussian":
+        """The model at one time."""
+        rows = {}
+        for name in self.time_varying:
+            array, rank = getattr(self, name), RANKS[name]
+            if not 0 <= t < array.shape[-rank - 1]:
+                raise ValueError(f"t is {t}, but {name} varies over {array.shape[-rank - 1]} times")
+            rows[name] = array[(..., t, *[slice(None)] * rank)]
+        fields: dict[str, Any] = dict(zip(NAMES, self._arrays, strict=True)) | rows
+        now = LinearGaussian(**fields, starts_before_data=self.starts_before_data)
+        object.__setattr__(now, "_inputs", _declared_as(now._inputs, self._inputs))
+        return now
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_converted": {}}
+        """Only the public fields, and the types that they were given in."""
+        public = {name: getattr(self, name) for name in (*NAMES, "time_varying", "starts_before_data")}
+        return {"fields": public, "declared": [given and given.declared for given in self._inputs]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(LinearGaussian(**state["fields"]).__dict__)
+        self.__dict__["_inputs"] = tuple(
+            given and given._replace(declared=declared)
+            for given, declared in zip(self._inputs, state["declared"], strict=True)
+        )
+
+
+def _declared_as(inputs: tuple[Any, ...], originals: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(a and a._replace(declared=b.declared) for a, b in zip(inputs, originals, strict=True))
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, LinearGaussian):
+        raise TypeError(f"model is a {type(model).__name__}; expected smc.LinearGaussian")
 
 
 def _snapshot(name: str, array: Any) -> Any:

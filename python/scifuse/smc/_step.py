@@ -2,13 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from scifuse import _core
-from scifuse._adapters import first_tensor
-from scifuse._adapters import numpy as numpy_adapter
-from scifuse.smc._inputs import integer, read, real_type, split_key
-from scifuse.smc._linear_gaussian import LinearGaussian
+from scifuse.smc._backend import choose, fetch
+from scifuse.smc._inputs import Input, integer, read
+from scifuse.smc._linear_gaussian import LinearGaussian, check_model
 
 
 class StepResult(NamedTuple):
@@ -27,6 +23,7 @@ def step(
     *,
     key: Any = None,
     t: int | None = None,
+    inputs: Any = None,
     first_filter: int = 0,
     common_noise: bool = False,
     device: Any = None,
@@ -46,53 +43,41 @@ def step(
             the generator of torch, for tensors, or of NumPy.
         t: The observation's index, from 0; required with a key. At 0 the particles already stand
             for the observed state, so nothing is predicted unless the model `starts_before_data`.
+        inputs: `[..., U]`, or a scalar if U is 1: the control input, if the model has `B`.
         first_filter: The index of the batch's first filter, for a batch that is run in pieces.
         common_noise: Gives every filter the same draws.
         device: Where to compute, such as "cuda". NumPy inputs still give NumPy results.
         dtype: float32 or float64. By default float64, unless every floating array is float32.
     """
-    if not isinstance(model, LinearGaussian):
-        raise TypeError(f"model is a {type(model).__name__}; expected smc.LinearGaussian")
-    if key is not None and t is None:
-        raise ValueError("t is required with a key, or every step would draw the same noise")
+    check_model(model)
+    if t is None and (key is not None or model.time_varying):
+        why = "every step would draw the same noise" if key is not None else "the model's row is unknown"
+        raise ValueError(f"t is required with a key or a time-varying model, or {why}")
     time = 0 if t is None else integer("t", t)
     predict = t is None or time > 0 or bool(model.starts_before_data)
-    options = (time, integer("first_filter", first_filter), bool(common_noise), predict)
+    if model.time_varying:
+        model = model._at(time)
 
-    like = first_tensor((particles, log_weights, observation, model.A, model.C, model.Q, model.R, key))
-    if like is not None:
-        import scifuse.smc._torch as on_torch
-
-        data = (particles, log_weights, observation)
-        return StepResult(*on_torch.step(model, data, like, key, options, device, dtype))
-
-    inputs = read("particles", particles), read("log_weights", log_weights), read("observation", observation)
-    real = real_type(inputs + model._inputs, dtype)
-    index = numpy_adapter.cuda_index(device)
-    arrays: list[Any] = [numpy_adapter.cast(given.array, real) for given in inputs]
-    if arrays[2].ndim == 0:
-        arrays[2] = arrays[2].reshape(1)
-    if index is not None:
-        arrays = [numpy_adapter.upload(array, index) for array in arrays]
-    if key is None:
-        key = np.random.randint(2**63)
-    results = _core.smc_step(
-        numpy_adapter.HOST,
-        *arrays,
-        *_parameters(model, real, index),
-        *(1.0, 1.0, None, None),
-        *split_key(key),
-        *options,
-        *(True, False),
-    )[:3]
-    return StepResult(*(results if index is None else map(numpy_adapter.download, results)))
+    data = (
+        read("particles", particles),
+        read("log_weights", log_weights),
+        _as_vector("observation", observation),
+        None if inputs is None else _as_vector("inputs", inputs),
+    )
+    values = (particles, log_weights, observation, inputs, *model._arrays, key)
+    backend = choose(values, data + model._inputs, device, dtype)
+    put = backend.put
+    key_array, key = backend.key(key)
+    outputs = backend.step(
+        (put(data[0]), put(data[1]), put(data[2]), put(data[3])),
+        backend.parameters(model),
+        (None, None, key_array),
+        (key, time, integer("first_filter", first_filter), bool(common_noise)),
+        *(1.0, 1.0, predict, True, False),
+    )
+    return StepResult(fetch(outputs[0]), fetch(outputs[1]), fetch(outputs[2]))
 
 
-def _parameters(model: LinearGaussian, real: str, index: int | None) -> Any:
-    converted = model._converted.get((real, index))
-    if converted is None:
-        converted = [numpy_adapter.cast(given.array, real) for given in model._inputs[:4]]
-        if index is not None:
-            converted = [numpy_adapter.upload(array, index) for array in converted]
-        model._converted[real, index] = converted
-    return converted
+def _as_vector(name: str, value: Any) -> Input:
+    given = read(name, value)
+    return given if given.array.ndim else given._replace(array=given.array.reshape(1))

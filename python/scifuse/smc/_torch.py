@@ -1,20 +1,67 @@
-"""The filter's step on torch tensors."""
+"""The filter's calls on torch tensors."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from scifuse._adapters import torch as torch_adapter
+from scifuse.smc import _operators
+from scifuse.smc._backend import Backend
 from scifuse.smc._inputs import Input, read, real_type, split_key
 from scifuse.smc._linear_gaussian import LinearGaussian
-from scifuse.smc._operator import call
 
-_NAMES = ("particles", "log_weights", "observation", "A", "C", "Q", "R")
 _REALS = (torch.float32, torch.float64)
 
 
-def _agree(values: tuple[Any, ...]) -> bool:
+class TorchBackend(Backend):
+    step = staticmethod(_operators.step)
+    resample = staticmethod(_operators.resample)
+    filter = staticmethod(_operators.filter)
+
+    def __init__(self, like: Tensor, inputs: Iterable[Input | None], device: Any, dtype: Any) -> None:
+        self.real = real_type(inputs, dtype, torch_adapter.autocast_type(like) is not None)
+        self.device = device
+        self.home = like.device if device is None else torch.device(device)
+
+    def put(self, given: Input | None, dtype: str | None = None) -> Any:
+        if given is None:
+            return None
+        array, wanted = given.array, torch_adapter.DTYPES[dtype or self.real]
+        if not isinstance(array, Tensor):
+            return torch_adapter.from_host(array, self.home, wanted)
+        # Without `device`, a tensor stays where it is, so that mixed devices are an error.
+        if self.device is None and array.dtype is wanted:
+            return array
+        return torch_adapter.cast(array, self.device, wanted)
+
+    def parameters(self, model: LinearGaussian) -> tuple[Any, ...]:
+        return tuple([given and self._parameter(model, given) for given in model._inputs])
+
+    def _parameter(self, model: LinearGaussian, given: Input) -> Any:
+        if isinstance(given.array, Tensor) or torch.compiler.is_compiling():
+            return self.put(given)
+        slot = (given.name, self.real, self.home)
+        if slot not in model._converted:
+            with torch.inference_mode(False):
+                model._converted[slot] = self.put(given)
+        return model._converted[slot]
+
+    def key(self, key: Any) -> tuple[Any, int]:
+        array, number = key_on(self.home, key)
+        return (array if array is None or self.device is None else array.to(self.home)), number
+
+    def is_capturing(self) -> bool:
+        return self.home.type == "cuda" and (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing())
+
+
+def key_on(device: torch.device, key: Any) -> tuple[Any, int]:
+    # Drawn on the device, so that a CUDA graph has a new one at each replay.
+    return split_key(torch.randint(2**63 - 1, (), device=device) if key is None else key)
+
+
+def agree(values: tuple[Any, ...]) -> bool:
     """Whether all are tensors of one type that the kernels take: the usual case, kept cheap."""
     dtype = getattr(values[0], "dtype", None)
     for value in values:
@@ -23,61 +70,9 @@ def _agree(values: tuple[Any, ...]) -> bool:
     return dtype in _REALS
 
 
-def _convert(given: Input, home: torch.device, device: Any, dtype: torch.dtype) -> Tensor:
-    if not isinstance(given.array, Tensor):
-        return torch_adapter.from_host(given.array, home, dtype)
-    # Without `device`, a tensor stays where it is, so that mixed devices are an error.
-    if device is None and given.array.dtype is dtype:
-        return given.array
-    return torch_adapter.cast(given.array, device, dtype)
-
-
-def as_tensors(values: tuple[Any, ...], like: Tensor) -> tuple[Any, ...]:
-    """The first few of (particles, log_weights, observation, A, C, Q, R), in one type."""
-    if _agree(values):
+def as_tensors(names: tuple[str, ...], values: tuple[Any, ...], like: Tensor) -> tuple[Any, ...]:
+    if agree(values):
         return values
-    inputs = [read(name, value) for name, value in zip(_NAMES, values, strict=False)]
-    real = _torch_type(inputs, like, None)
-    return tuple(_convert(given, like.device, None, real) for given in inputs)
-
-
-def _torch_type(inputs: list[Input], like: Tensor, dtype: Any) -> Any:
-    widen = torch_adapter.autocast_type(like) is not None
-    return torch_adapter.DTYPES[real_type(inputs, dtype, widen)]
-
-
-def _parameter(model: LinearGaussian, given: Input, home: torch.device, device: Any, real: Any) -> Any:
-    if isinstance(given.array, Tensor) or torch.compiler.is_compiling():
-        return _convert(given, home, device, real)
-    slot = (given.name, real, home)
-    if slot not in model._converted:
-        with torch.inference_mode(False):
-            model._converted[slot] = _convert(given, home, device, real)
-    return model._converted[slot]
-
-
-def step(
-    model: LinearGaussian,
-    data: tuple[Any, Any, Any],
-    like: Tensor,
-    key: Any,
-    options: tuple[int, int, bool, bool],
-    device: Any,
-    dtype: Any,
-) -> tuple[Any, ...]:
-    tensors: Any = (*data, model.A, model.C, model.Q, model.R)
-    if device is not None or dtype is not None or not _agree(tensors):
-        inputs = [read(name, value) for name, value in zip(_NAMES, data, strict=False)]
-        real = _torch_type([*inputs, *model._inputs], like, dtype)
-        home = like.device if device is None else torch.device(device)
-        tensors = [_convert(given, home, device, real) for given in inputs]
-        tensors += [_parameter(model, given, home, device, real) for given in model._inputs[:4]]
-    if tensors[2].ndim == 0:
-        tensors = (*tensors[:2], tensors[2][None], *tensors[3:])
-    if key is None:
-        # On the device, so that a CUDA graph draws a new one at each replay.
-        key = torch.randint(2**63 - 1, (), device=tensors[0].device)
-    key_array, key = split_key(key)
-    if device is not None and key_array is not None:
-        key_array = key_array.to(device)
-    return call(tensors, (1.0, 1.0), (None, None, key_array), (key, *options), True)[:3]
+    inputs = [read(name, value) for name, value in zip(names, values, strict=True)]
+    backend = TorchBackend(like, inputs, None, None)
+    return tuple([backend.put(given) for given in inputs])

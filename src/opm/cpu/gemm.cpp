@@ -24,7 +24,7 @@ void multiply(const Gemm& g) {
     };
     Routine(CblasRowMajor, order(g.A), order(g.B), static_cast<blasint>(g.m),
             static_cast<blasint>(g.n), static_cast<blasint>(g.k), 1, data(g.A),
-            static_cast<blasint>(g.A.pitch), data(g.B), static_cast<blasint>(g.B.pitch), 0,
+            static_cast<blasint>(g.A.pitch), data(g.B), static_cast<blasint>(g.B.pitch), g.accumulate ? 1 : 0,
             const_cast<T*>(data(g.C)), static_cast<blasint>(g.C.pitch));
   }
 }

@@ -20,7 +20,7 @@ class Cells {
 
   const int item, s;  // `item` counts within the round
 
-  // `row` counts over [item, padded_depth].
+  // `row` counts over [item, padded_depth]. Nothing is loaded before read().
   __device__ Cells(const Problem& p, Side which, unsigned row, int group)
       : item(static_cast<int>(row / p.padded_depth)),
         s(static_cast<int>(row % p.padded_depth)),
@@ -37,47 +37,66 @@ class Cells {
       const int64_t depth = smaller(s, p.depth - 1);
       const int64_t n = side().first + smaller(residue(half), side().count - 1);
       row_[half] = msa + depth * p.msa.stride[0] + n * p.msa.stride[1];
+      mask_at_[half] = mask + depth * p.mask.stride[0] + n * p.mask.stride[1];
+    }
+  }
+
+  __device__ void read() {
+    SCIFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) {
       prefetch_row(row_[half]);
-      const int64_t at = mask + depth * p.mask.stride[0] + n * p.mask.stride[1];
-      weight_[half] = p.mask.data ? load_element<Real>(p.mask.data, p.mask_type, at) : 1;
-      if (!is_real(half)) weight_[half] = 0;
+      weight_[half] = p_.mask.data ? load_element<Real>(p_.mask.data, p_.mask_type, mask_at_[half]) : 1;
     }
     if (vectors_) {
       measure<true>();
     } else {
       measure<false>();
     }
+    SCIFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) weight_[half] = is_real(half) ? weight_[half] : 0;
   }
 
   __device__ const Projected& side() const { return p_.side[static_cast<int>(which_)]; }
   __device__ int residue(int half) const { return first_ + 8 * half; }
   __device__ bool is_stored(int half) const { return residue(half) < side().padded; }
 
-  __device__ void write_count_terms() const {
+  // Calls write(half, term) in one lane for each of the cells.
+  template <class Write>
+  __device__ void visit_count_terms(Write write) const {
     const int half = lane_in_quad();
-    if (half > 1 || !is_stored(half)) return;
-    const int64_t at = (int64_t{item} * p_.padded_depth + s) * side().padded + residue(half);
+    if (half > 1) return;
     const Real term = count_term(p_.normalise.convention, which_, half ? weight_[1] : weight_[0]);
-    static_cast<Real*>(side().counts)[at] = is_real(half) ? term : 0;
+    write(half, is_real(half) ? term : 0);
   }
 
-  // Hidden channels first + 8 t to first + 8 t + 7 of both residues.
-  __device__ void project(int first, Eight<T> (&projected)[2]) const {
-    Real sum[4][4] = {};
+  __device__ void write_count_terms() const {
+    Real* terms = static_cast<Real*>(side().counts) + (int64_t{item} * p_.padded_depth + s) * side().padded;
+    visit_count_terms([&](int half, Real term) {
+      if (is_stored(half)) terms[residue(half)] = term;
+    });
+  }
+
+  // The lane's 2 Tiles consecutive hidden channels, of the 8 Tiles from `first`, for both residues.
+  template <int Tiles>
+  __device__ void project(int first, Vector<T, 2 * Tiles> (&projected)[2]) const {
+    constexpr int kOwn = 2 * Tiles;
+    const int h = smaller(first + kOwn * lane_in_quad(), p_.padded_hidden - kOwn);
+    const auto bias = load_bias<T, kOwn>(p_.weights.bias[static_cast<int>(which_)], h);
+    Real sum[Tiles][4] = {};
     if (vectors_) {
       multiply<true>(first, sum);
     } else {
       multiply<false>(first, sum);
     }
-    const int h = smaller(first + 8 * lane_in_quad(), p_.padded_hidden - 8);
-    const auto bias = load_bias<T>(p_.weights.bias[static_cast<int>(which_)], h);
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Eight<Real> row = row_of<4>(sum, half);
-      SCIFUSE_UNROLL
-      for (int k = 0; k < 8; ++k) row.element[k] = (row.element[k] + bias.element[k]) * weight_[half];
+      Vector<Real, kOwn> row = row_of<Tiles>(sum, half);
       // A masked cell may hold anything, NaN included.
-      projected[half] = weight_[half] == 0 ? Eight<T>{} : round_to<T>(row);
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kOwn; ++k) {
+        row.element[k] = weight_[half] == 0 ? 0 : (row.element[k] + bias.element[k]) * weight_[half];
+      }
+      projected[half] = round_to<T>(row);
     }
   }
 
@@ -143,17 +162,18 @@ class Cells {
       const Real drift = quad_sum(sum[half]) * share;
       const Real variance = larger(quad_sum(squares[half]) * share - drift * drift, Real(0));
       mean_[half] += drift;
-      scale_[half] = rsqrt(variance + static_cast<Real>(p_.norm_eps));
+      const Real spread = variance + static_cast<Real>(p_.norm_eps);
+      scale_[half] = sizeof(T) == 2 ? rsqrt(spread) : 1 / sqrt(spread);
     }
   }
 
-  template <bool Vectors>
-  __device__ void multiply(int first, Real (&sum)[4][4]) const {
+  template <bool Vectors, int Tiles>
+  __device__ void multiply(int first, Real (&sum)[Tiles][4]) const {
     const CleanWeights& w = p_.weights;
-    int rows[4];
+    int rows[Tiles];
     SCIFUSE_UNROLL
-    for (int tile = 0; tile < 4; ++tile) {
-      const int h = smaller(first + interleaved_column<4>(tile, quad_index()), p_.padded_hidden - 1);
+    for (int tile = 0; tile < Tiles; ++tile) {
+      const int h = smaller(first + interleaved_column<Tiles>(tile, quad_index()), p_.padded_hidden - 1);
       rows[tile] = h * p_.padded_channels;
     }
 #pragma unroll(Vectors && sizeof(T) < 8 ? 2 : 1)
@@ -171,8 +191,7 @@ class Cells {
         normalised[half] = Operand<T>(round_to<T>(x));
       }
       SCIFUSE_UNROLL
-      for (int tile = 0; tile < 4; ++tile) {
-        const Operand<T> weight(load_vector<T>(w.weight[static_cast<int>(which_)], rows[tile] + c));
+      for (int tile = 0; tile < Tiles; ++tile) { const Operand<T> weight(load_vector<T>(w.weight[static_cast<int>(which_)], rows[tile] + c));
         mma(sum[tile], normalised[0], normalised[1], weight);
       }
     }
@@ -183,6 +202,7 @@ class Cells {
   int first_;
   bool vectors_;
   const In* row_[2];
+  int64_t mask_at_[2];
   Real weight_[2], mean_[2], scale_[2];
 };
 

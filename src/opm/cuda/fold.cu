@@ -1,15 +1,16 @@
 // The shallow path's first kernel. It projects side a, and projects side b and folds W into it:
-// folded[s, j, c, h] is the sum over k of W[c, h, k] b[s, j, k]. A lane's projection is already its
-// operand for that product, so nothing passes through memory. To fill the card, several warps
-// repeat one projection of b and each take a slice of c.
+// folded[s, j, c, h] is the sum over k of W[c, h, k] b[s, j, k]. A block takes 16 cells of one side.
+// Four warps project a quarter of the hidden channels each into shared memory, and after one barrier
+// every warp folds some channels c. To fill the card, several blocks share the channels of one b.
 #include "opm/cuda/cells.cuh"
 #include "opm/cuda/kernels.h"
 
 namespace scifuse::opm {
 namespace {
 
-// More warps shorten each one's slice, but repeat more projections.
-constexpr int kWarpsPerMultiprocessor = 8;
+constexpr int kWarps = 8;
+// More blocks shorten each one's slice of channels, but repeat more projections.
+constexpr int kBlocksPerMultiprocessor = 2;
 
 // For one row of the alignment.
 struct FoldTasks {
@@ -21,57 +22,66 @@ struct FoldTasks {
   SCIFUSE_INLINE int count() const { return a_groups + b_groups * slices; }
 };
 
+template <class T>
+struct ChannelWeights {
+  Eight<T> rows[4];
+
+  __device__ ChannelWeights(const Problem& p, int c) {
+    SCIFUSE_UNROLL
+    for (int tile = 0; tile < 4; ++tile) {
+      const int h = interleaved_column<4>(tile, quad_index());
+      rows[tile] = load_vector<T>(p.weights.out_weight, (smaller(c, p.pair_channels - 1) * kHidden + h) * kHidden + 8 * lane_in_quad());
+    }
+  }
+};
+
 template <class T, class In>
-__global__ void __launch_bounds__(32 * kCellWarps)
+__global__ void __launch_bounds__(32 * kWarps, sizeof(T) < 8 ? kBlocksPerMultiprocessor : 1)
     fold(const __grid_constant__ Problem p, const FoldTasks tasks) {
-  const unsigned task = blockIdx.x * kCellWarps + warp_index(), row = task / tasks.count();
-  const int part = static_cast<int>(task % tasks.count()) - tasks.a_groups;
+  __shared__ Eight<T> projected[16][4];
+  const unsigned row = blockIdx.x / tasks.count();
+  const int part = static_cast<int>(blockIdx.x % tasks.count()) - tasks.a_groups;
   const bool is_a = part < 0;
   const int begin = is_a ? 0 : part / tasks.b_groups * tasks.slice_channels;
-  const int end = is_a ? 0 : smaller(begin + tasks.slice_channels, p.pair_channels);
-  await_previous_kernel();
-  if (row >= p.items * p.depth) return;
-
-  const T* weight = static_cast<const T*>(p.weights.out_weight);
-  for (int c = begin; c < smaller(end, begin + 4); ++c) {
-    prefetch_to_l1(weight + (c * kHidden + lane_index()) * kHidden);
-  }
-  const Cells<T, In> cells(p, is_a ? Side::a : Side::b, row,
-                           is_a ? part + tasks.a_groups : part % tasks.b_groups);
-  if (begin == 0) cells.write_count_terms();
-  Eight<T> projected[2];
-  cells.project(0, projected);
-
+  const int end = smaller(begin + tasks.slice_channels, p.pair_channels);
+  Cells<T, In> cells(p, is_a ? Side::a : Side::b, row, is_a ? part + tasks.a_groups : part % tasks.b_groups);
   const Projected& side = cells.side();
-  const int k = 8 * lane_in_quad();
-  T* to = static_cast<T*>(side.values) + cells.item * side.item_stride +
-          cells.s * side.depth_stride + cells.residue(0) * side.residue_stride + k;
+  const int g = quad_index(), t = lane_in_quad();
+  T* const to = static_cast<T*>(side.values) + cells.item * side.item_stride + cells.s * side.depth_stride +
+                cells.residue(0) * side.residue_stride + 8 * t;
+  const int64_t to_bottom = 8 * side.residue_stride;
+  const bool stored[] = {cells.is_stored(0), cells.is_stored(1)};
   const auto store = [&](int half, int c, const Eight<T>& value) {
-    if (cells.is_stored(half)) store_vector(to, 8 * half * side.residue_stride + c * kHidden, value);
+    if (stored[half]) store_vector(to, half * to_bottom + c * kHidden, value);
   };
-  if (is_a) {
-    store(0, 0, projected[0]);
-    store(1, 0, projected[1]);
+  await_previous_kernel();
+
+  ChannelWeights<T> weights(p, begin + warp_index());
+  if (warp_index() < 4) {
+    cells.read();
+    if (begin == 0 && warp_index() == 0) cells.write_count_terms();
+    Vector<T, 2> quarter[2];
+    cells.template project<1>(8 * warp_index(), quarter);
+    SCIFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) store_vector(projected[g + 8 * half][warp_index()].element, 2 * t, quarter[half]);
   }
-  const Operand<T> top(projected[0]), bottom(projected[1]);
-  // Several channels' weights are requested before the first is used.
-  constexpr int kAhead = 8 / sizeof(T);
-  for (int first = begin; first < end; first += kAhead) {
-    Eight<T> rows[kAhead][4];
+  __syncthreads();
+  if (is_a) {
+    if (warp_index() == 0) store(0, 0, projected[g][t]);
+    if (warp_index() == 1) store(1, 0, projected[g + 8][t]);
+    return;
+  }
+
+  const Operand<T> top(projected[g][t]), bottom(projected[g + 8][t]);
+  SCIFUSE_NO_UNROLL
+  for (int c = begin + warp_index(); c < end; c += kWarps) {
+    const ChannelWeights<T> now = weights;
+    if (c + kWarps < end) weights = ChannelWeights<T>(p, c + kWarps);
+    Accumulator<T> sum[4][4] = {};
     SCIFUSE_UNROLL
-    for (int e = 0; e < 4 * kAhead; ++e) {
-      const int c = smaller(first + e / 4, end - 1), h = interleaved_column<4>(e % 4, quad_index());
-      rows[e / 4][e % 4] = load_vector<T>(weight, (c * kHidden + h) * kHidden + k);
-    }
-    SCIFUSE_UNROLL
-    for (int c = 0; c < kAhead; ++c) {
-      if (first + c >= end) break;
-      Accumulator<T> sum[4][4] = {};
-      SCIFUSE_UNROLL
-      for (int tile = 0; tile < 4; ++tile) mma(sum[tile], top, bottom, Operand<T>(rows[c][tile]));
-      store(0, first + c, round_to<T>(row_of<4>(sum, 0)));
-      store(1, first + c, round_to<T>(row_of<4>(sum, 1)));
-    }
+    for (int tile = 0; tile < 4; ++tile) mma(sum[tile], top, bottom, Operand<T>(now.rows[tile]));
+    store(0, c, round_to<T>(row_of<4>(sum, 0)));
+    store(1, c, round_to<T>(row_of<4>(sum, 1)));
   }
 }
 
@@ -80,13 +90,11 @@ __global__ void __launch_bounds__(32 * kCellWarps)
 void launch_fold(const Queue& queue, const Problem& p, bool project_rows) {
   FoldTasks tasks{project_rows ? cell_groups(p.side[0]) : 0, cell_groups(p.side[1])};
   const int64_t rows = int64_t{p.items} * p.depth;
-  const int64_t warps = int64_t{kWarpsPerMultiprocessor} * queue.properties.multiprocessors;
-  const int64_t slices = larger<int64_t>(warps / (rows * tasks.b_groups), 1);
-  tasks.slice_channels = static_cast<int>(round_up(ceil_div(p.pair_channels, slices), 2));
+  const int64_t room = int64_t{kBlocksPerMultiprocessor} * queue.properties.multiprocessors / rows - tasks.a_groups;
+  const int64_t slices = larger<int64_t>(room / tasks.b_groups, 2);
+  tasks.slice_channels = static_cast<int>(round_up(ceil_div(p.pair_channels, slices), kWarps));
   tasks.slices = ceil_div(p.pair_channels, tasks.slice_channels);
-  with_cell_types(p, [&]<class T, class In>() {
-    cuda::launch<fold<T, In>>(queue, {ceil_div(rows * tasks.count(), kCellWarps), 32 * kCellWarps}, p, tasks);
-  });
+  with_cell_types(p, [&]<class T, class In>() { cuda::launch<fold<T, In>>(queue, {rows * tasks.count(), 32 * kWarps}, p, tasks); });
 }
 
 }  // namespace scifuse::opm

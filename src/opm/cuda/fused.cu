@@ -108,19 +108,29 @@ __device__ void load_operands(const Problem& p, const uint16_t* weight, Shared& 
 // TF32 holds a mask of 0 and 1 exactly, and any other at least as well as the operands do.
 __device__ void count_pairs(const Problem& p, Shared& shared) {
   const int g = quad_index(), t = lane_in_quad();
-  const int a_pitch = p.side[0].padded, b_pitch = p.side[1].padded;
+  
   Cursor<2> cursor;
   for_each_tile(p, [&](const Tile& tile) {
-    const int64_t s = int64_t{tile.item} * p.padded_depth + t;
-    const float* a = static_cast<const float*>(p.side[0].counts) + s * a_pitch + tile.row * kTileRows + g;
-    const float* b = static_cast<const float*>(p.side[1].counts) + s * b_pitch + tile.column * kTileColumns + g;
+    const auto terms = [&](const Projected& side, int group) {
+      return static_cast<const float*>(side.counts) + terms_offset(p, side, tile.item, group) + 16 * t + 2 * g;
+    };
+    const float *a = terms(p.side[0], tile.row), *b = terms(p.side[1], tile.column / 2) + tile.column % 2;
     float sum[4] = {};
-#pragma unroll 2
-    for (int step = 0; step < p.padded_depth / 8; ++step, a += 8 * a_pitch, b += 8 * b_pitch) {
-      const float top[] = {nearest_tf32(a[0]), nearest_tf32(a[4 * a_pitch])};
-      const float bottom[] = {nearest_tf32(a[8]), nearest_tf32(a[4 * a_pitch + 8])};
-      const float column[] = {nearest_tf32(b[0]), nearest_tf32(b[4 * b_pitch])};
-      mma_tf32(sum, top, bottom, column);
+    // A whole stage is requested at once: with fewer loads in flight this warp holds up the products.
+    SCIFUSE_NO_UNROLL
+    for (int stage = 0; stage < stages_of(p); ++stage, a += 16 * kStageDepth, b += 16 * kStageDepth) {
+      constexpr int kLoads = kStageDepth / 4;
+      float top[kLoads], bottom[kLoads], column[kLoads];
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kLoads; ++k) {
+        const auto both = load_vector<float, 2>(a, 64 * k);
+        top[k] = both.element[0];
+        bottom[k] = both.element[1];
+        column[k] = b[64 * k];
+      }
+      __syncwarp();
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kLoads; k += 2) mma_tf32(sum, top + k, bottom + k, column + k);
     }
     shared.counts.empty[cursor.slot()].wait(cursor.phase() ^ 1);
     SCIFUSE_UNROLL

@@ -132,7 +132,7 @@ void cuda_gemm(const Gemm& gemm, void* space, void* stream) {
   const double wide_one = 1, zero = 0;  // zero reads the same in both types
   const void* alpha = gemm.A.dtype == DType::float64 ? static_cast<const void*>(&wide_one) : &one;
   void* result = const_cast<void*>(gemm.C.data);
-  SCIFUSE_CUBLAS(cublasLtMatmul, handle, &operation, alpha, gemm.B.data, &B, gemm.A.data, &A, &zero,
+  SCIFUSE_CUBLAS(cublasLtMatmul, handle, &operation, alpha, gemm.B.data, &B, gemm.A.data, &A, gemm.accumulate ? alpha : &zero,
                  result, &C, result, &C, &best.algo, space, kLibraryBytes,
                  static_cast<cudaStream_t>(stream));
 }

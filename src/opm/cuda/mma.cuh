@@ -38,6 +38,13 @@ __device__ void store_vector(void* array, int64_t index, const Vector<T, N>& val
   *reinterpret_cast<Vector<T, N>*>(static_cast<T*>(array) + index) = value;
 }
 
+// To global memory. Left to itself, the compiler may split 16-bit elements into stores of their own.
+template <class T>
+  requires(sizeof(T) == 2)
+__device__ void store_vector(void* array, int64_t index, const Eight<T>& value) {
+  __stwb(reinterpret_cast<uint4*>(static_cast<T*>(array) + index), reinterpret_cast<const uint4&>(value));
+}
+
 // Two 16-bit values in a word.
 template <class T>
 __device__ uint32_t round_pair(float low, float high) {
@@ -104,7 +111,7 @@ struct Operand {
   __device__ explicit Operand(const Eight<T>& x) : value(x) {}
 };
 
-// float32 is the sum of two TF32 numbers.
+// float32 is the sum of two TF32 numbers. The instruction completes the second one's rounding.
 template <>
 struct Operand<float> {
   float high[8], low[8];
@@ -114,7 +121,7 @@ struct Operand<float> {
     SCIFUSE_UNROLL
     for (int k = 0; k < 8; ++k) {
       high[k] = nearest_tf32(x.element[k]);
-      low[k] = x.element[k] - high[k];
+      low[k] = __uint_as_float(__float_as_uint(x.element[k] - high[k]) + 0x1000);
     }
   }
 };

@@ -10,12 +10,13 @@ __global__ void __launch_bounds__(32 * kCellWarps) project(const __grid_constant
   const CellTask task(p, blockIdx.x);
   await_previous_kernel();
   if (!task.exists(p)) return;
-  const Cells<T, In> cells(p, task.side, task.row, task.group);
+  Cells<T, In> cells(p, task.side, task.row, task.group);
+ cells.read();
   const Projected& side = cells.side();
   cells.write_count_terms();
   for (int first = 0; first < p.padded_hidden; first += 32) {
     Eight<T> projected[2];
-    cells.project(first, projected);
+    cells.template project<4>(first, projected);
     const int h = first + 8 * lane_in_quad();
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) {

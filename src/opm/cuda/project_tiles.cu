@@ -28,10 +28,12 @@ __global__ void __launch_bounds__(kThreads, 6)
   if (blockIdx.x < kWeightBlocks) return tile_weight<T>(p, tiled_weight);
   const CellTask task(p, blockIdx.x - kWeightBlocks);
   if (!task.exists(p)) return;
-  const Cells<T, In> cells(p, task.side, task.row, task.group);
-  cells.write_count_terms();
+  Cells<T, In> cells(p, task.side, task.row, task.group);
+  cells.read();
+  float* terms = static_cast<float*>(cells.side().counts) + terms_offset(p, cells.side(), cells.item, task.group) + 16 * cells.s;
+  cells.visit_count_terms([&](int half, float term) { terms[2 * quad_index() + half] = nearest_tf32(term); });
   Eight<T> projected[2];
-  cells.project(0, projected);
+  cells.template project<4>(0, projected);
 
   const int64_t stage = cells.s / kStageDepth;
   const int line = cells.s % kStageDepth, g = quad_index(), t = lane_in_quad();

@@ -5,6 +5,8 @@
 //   a   item, tile of 16 i, quarter of h, stage, half of the i, s in the stage, line (8 i x 8 h)
 //   b   item, tile of 8 j, stage, two of the j, s in the stage, line (2 j x 32 k)
 //   W   quarter of h, quarter of k, channel (interleaved in 32s), line (8 h x 8 k)
+//
+// Each side's count terms are floats: item, 16 residues, s, residue in a half, half.
 #pragma once
 
 #include "opm/problem.h"
@@ -25,6 +27,10 @@ SCIFUSE_INLINE int stages_of(const Problem& p) { return p.padded_depth / kStageD
 // Where a tile's first stage starts.
 SCIFUSE_INLINE int64_t a_tile_offset(const Problem& p, int item, int tile, int quarter) {
   return item * p.side[0].item_stride + int64_t{tile * kQuarters + quarter} * stages_of(p) * kStageOfA;
+}
+
+SCIFUSE_INLINE int64_t terms_offset(const Problem& p, const Projected& side, int item, int group) {
+  return (int64_t{item} * ceil_div(side.padded, 16) + group) * p.padded_depth * 16;
 }
 
 SCIFUSE_INLINE int64_t b_tile_offset(const Problem& p, int item, int tile) {

@@ -1,87 +1,107 @@
-// Shares the step's tiles among the CPU's threads.
-#include "runtime/isa.h"
-#include "runtime/threads.h"
-#include "scifuse/smc/cpu/offspring.h"
+// One step on the CPU, or resampling alone.
+#include "scifuse/smc/cpu/advance.h"
+#include "scifuse/smc/cpu/ancestors.h"
 #include "scifuse/smc/cpu/weigh.h"
-#include "smc/step.h"
+#include "smc/cpu/schedule.h"
 
 namespace scifuse::smc {
 namespace {
 
-// Particles in a task: more make claiming it cheaper, fewer balance the threads better.
-constexpr int kTaskParticles = 2 * kTile;
+using cpu::Round;
+using cpu::Rows;
 
-// `filter` is a place in the workspace, and `item` a filter of the batch.
-template <class Model, class Real = typename Model::Real>
-struct Stages {
+template <class M, class Real = typename M::Real>
+struct Step {
   const StepIo<Real>& io;
   const LinearGaussianParams& params;
-  const StepWorkspace<Real>& work;
+  const Round<Real>& round;
+  const Workspace<Real>& work = round.work;
 
-  Real* scratch(int64_t filter) const { return work.scratch + filter * work.scratch_pitch; }
+  void run() const {
+    if (io.out_particles) {
+      round.for_each_filter([&](uint32_t place, uint32_t item) { prepare_all<M, SoloTeam>(params, io.batch, {item, 0, true}, scratch(place)); });
+    }
+    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) { weigh(place, item, tile); });
+    if (!io.resample) return;
+    round.for_each_filter([&](uint32_t place, uint32_t item) { conclude(place, item); });
+    if (io.resampling.scheme == Scheme::residual) split();
+    round.for_each_tile(ceil_div(io.resampling.num_slots, kTile), [&](uint32_t place, uint32_t item, int tile, bool) { fill(place, item, tile * kTile); });
+  }
 
-  void prepare(int64_t filter, int64_t item) const {
-    Model::prepare(params, io.batch, item, scratch(filter), SoloTeam{});
+  Real* scratch(uint32_t place) const { return work.scratch + place * work.scratch_pitch; }
+  bool failed(uint32_t place) const { return work.weights(io, place).slots[0].begin < 0; }
+
+  Rows<Real> given(const Strided& array, uint32_t item, int first) const {
+    const Real* rows = array.data ? array.at<Real>(io.batch, item) + first * array.stride[0] : nullptr;
+    return {rows, array.stride[0], array.stride[1], io.state_size};
   }
-  void weigh(int64_t filter, int64_t item, int tile) const {
-    cpu::weigh_tile<Model, CompiledArch>(io, params, work, filter, item, tile);
+
+  void write_states(uint32_t place, uint32_t item, int first, int count, const int32_t* ancestors) const {
+    const Rows<Real> predicted{work.states_at(place), work.state_pitch, 1, work.state_pitch, ancestors};
+    Real* to = io.out_particles + (int64_t{item} * io.num_particles + first) * io.state_size;
+    predicted.template copy<M::kWidth>(ancestors ? 0 : first, count, to, io.state_size);
   }
-  void combine(int64_t filter, int64_t item) const {
-    const double log_ratio = cpu::combine_tiles(io, work, filter, item);
+
+  void weigh(uint32_t place, uint32_t item, int tile) const {
+    const int first = tile * kTile, count = io.tile_size(tile);
+    const Weights weights = work.weights(io, place);
+    alignas(64) Real log_weights[kTile];
+    cpu::load_log_weights<CompiledArch>(io, item, tile, log_weights);
+    if (io.out_particles) {
+      if (io.log_likelihood) weights.sums[io.num_tiles + tile] = cpu::weigh_tile<CompiledArch>(log_weights, count, nullptr).sum;
+      cpu::advance_tile<CompiledArch>(M(params, scratch(place)),
+                                      {io.predict, io.stream(item), first, count, io.state_size, given(io.particles, item, first),
+                                       given(io.normals, item, first), work.states_at(place) + int64_t{first} * work.state_pitch, log_weights});
+    }
+    if (io.resample) {
+      weights.sums[tile] = cpu::weigh_tile<CompiledArch>(log_weights, count, weights.cumulative + first).sum;
+      return;
+    }
+    write_states(place, item, first, count, nullptr);
+    std::copy_n(log_weights, count, io.out_log_weights + int64_t{item} * io.num_particles + first);
+  }
+
+  void conclude(uint32_t place, uint32_t item) const {
+    const Weights weights = work.weights(io, place);
+    const WeightSum sum = weights.place<SoloTeam>(io.resampling.num_slots, io.resampling.offset(io.batch, item, io.stream(item)));
     if (!io.log_likelihood) return;
-    io.log_likelihood[item] = log_ratio + Model(params, scratch(filter)).log_constant();
+    io.log_likelihood[item] = !io.out_particles ? sum.log()
+        : log_ratio(sum, SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum(), M(params, scratch(place)).constant());
   }
-  void resample(int64_t filter, int64_t item, int begin, int end) const {
-    cpu::write_offspring<Model::kWidth, CompiledArch>(io, work, filter, item, begin, end);
+
+  void split() const {
+    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t, int tile, bool) {
+      if (!failed(place)) cpu::split_residuals<CompiledArch>(work.weights(io, place), work.residuals(io, place), tile);
+    });
+    round.for_each_filter([&](uint32_t place, uint32_t) {
+      if (!failed(place)) work.residuals(io, place).template place<SoloTeam>(io.resampling.num_slots);
+    });
+  }
+
+  void fill(uint32_t place, uint32_t item, int first) const {
+    const int count = smaller(kTile, io.resampling.num_slots - first);
+    if (failed(place)) return io.template write_failure<SoloTeam>(item, first, first + count);
+    const int64_t out = int64_t{item} * io.resampling.num_slots + first;
+    alignas(64) cpu::TileAncestors ancestors;
+    cpu::find_ancestors<CompiledArch>(io, item, io.stream(item), work.weights(io, place), work.residuals(io, place), first, count, ancestors);
+    if (io.ancestors) std::copy_n(ancestors, count, io.ancestors + out);
+    if (!io.out_particles) return;
+    write_states(place, item, first, count, ancestors);
+    const Real equal = io.equal_log_weight;
+    std::fill_n(io.out_log_weights + out, count, equal);
   }
 };
-
-template <class Model>
-void run_resident(const Stages<Model>& stages, const StepPlan& plan) {
-  const int num_particles = stages.io.num_particles;
-  const int64_t filters = plan.batch.count(), share = larger(kTile / (num_particles + 64), 1);
-  const auto threads = static_cast<int>(plan.filters_at_once);
-  parallel_for(ceil_div(filters, share), threads, [&](int64_t task, int thread) {
-    for (int64_t item = task * share; item < smaller((task + 1) * share, filters); ++item) {
-      stages.prepare(thread, item);
-      for (int tile = 0; tile < stages.io.num_tiles(); ++tile) stages.weigh(thread, item, tile);
-      stages.combine(thread, item);
-      stages.resample(thread, item, 0, num_particles);
-    }
-  });
-}
-
-template <class Model>
-void run_tiled(const Stages<Model>& stages, const StepPlan& plan) {
-  const int num_particles = stages.io.num_particles, tiles = stages.io.num_tiles();
-  const int spans = ceil_div(num_particles, kTaskParticles), threads = plan.device.threads;
-  for (int64_t first = 0; first < plan.batch.count(); first += plan.filters_at_once) {
-    const int64_t filters = smaller(plan.filters_at_once, plan.batch.count() - first);
-    parallel_for(filters, threads, [&](int64_t f, int) { stages.prepare(f, first + f); });
-    parallel_for(filters * tiles, threads, [&](int64_t task, int) {
-      stages.weigh(task / tiles, first + task / tiles, static_cast<int>(task % tiles));
-    });
-    parallel_for(filters, threads, [&](int64_t f, int) { stages.combine(f, first + f); });
-    parallel_for(filters * spans, threads, [&](int64_t task, int) {
-      const int begin = static_cast<int>(task % spans) * kTaskParticles;
-      const int end = smaller(begin + kTaskParticles, num_particles);
-      stages.resample(task / spans, first + task / spans, begin, end);
-    });
-  }
-}
 
 }  // namespace
 
 template <Isa, class Real>
-void run_on_cpu(const StepCall<Real>& call) {
-  with_model<Real>(call.plan.model_width, [&]<class Model>() {
-    const Stages<Model> stages{call.io, call.params, call.work};
-    if (call.plan.path == StepPath::resident) return run_resident(stages, call.plan);
-    run_tiled(stages, call.plan);
+void run_on_cpu(const Call<StepIo, Real>& call) {
+  with_model<Real>(call.plan.model_width, [&]<class M>() {
+    cpu::for_each_round(call, [&](const Round<Real>& round) { Step<M>{call.io, call.params, round}.run(); });
   });
 }
 
-template void run_on_cpu<Isa::SCIFUSE_ISA>(const StepCall<float>&);
-template void run_on_cpu<Isa::SCIFUSE_ISA>(const StepCall<double>&);
+template void run_on_cpu<Isa::SCIFUSE_ISA>(const Call<StepIo, float>&);
+template void run_on_cpu<Isa::SCIFUSE_ISA>(const Call<StepIo, double>&);
 
 }  // namespace scifuse::smc

@@ -1,3 +1,3 @@
 #include "smc/cuda/step.cuh"
 
-template void scifuse::smc::run_on_cuda(StepCall<double>, Device, void*);
+template void scifuse::smc::run_on_cuda(const Call<StepIo, double>&);

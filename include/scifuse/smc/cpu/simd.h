@@ -20,7 +20,7 @@ struct Math<xsimd::batch<T, Arch>> {
 
   static SCIFUSE_INLINE V splat(T x) { return V(x); }
   static SCIFUSE_INLINE V mul_add(const V& a, const V& b, const V& c) { return xsimd::fma(a, b, c); }
-  static SCIFUSE_INLINE V nearest(const V& x) { return xsimd::nearbyint(x); }
+  static SCIFUSE_INLINE V abs(const V& x) { return xsimd::abs(x); }
   static SCIFUSE_INLINE V sqrt(const V& x) { return xsimd::sqrt(x); }
 
   // For x <= 1.
@@ -47,8 +47,8 @@ struct Math<xsimd::batch<T, Arch>> {
     }
   }
 
-  // For |turns| <= 1/2.
-  static SCIFUSE_INLINE void sincos_turns(const V& turns, V& sin, V& cos) {
+  static SCIFUSE_INLINE void sincos_turns(const V& x, T unit, V& sin, V& cos) {
+ const V turns = x * V(unit);
     if constexpr (sizeof(T) == 8) {
       std::tie(sin, cos) = xsimd::sincos(turns * V(6.283185307179586));
     } else {
@@ -152,8 +152,7 @@ struct Words<cpu::WordBatch<Real, Arch>> {
   }
 
   static SCIFUSE_INLINE xsimd::batch<float, Arch> whole(const W& word) {
-    const auto words = xsimd::bitwise_cast<uint32_t>(join(word.part[1], word.part[0]));
-    return xsimd::to_float(xsimd::bitwise_cast<int32_t>(words >> 1));
+    return xsimd::to_float(xsimd::bitwise_cast<int32_t>(join(word.part[1], word.part[0])));
   }
 
   static SCIFUSE_INLINE xsimd::batch<double, Arch> whole(const W& high, const W& low) {

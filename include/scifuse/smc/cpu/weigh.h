@@ -1,86 +1,42 @@
-// Predicts and weights one tile, a SIMD batch of particles at a time.
+// Sums one tile's weights and moments. Log-weights are padded with -inf to a multiple of kPadding.
 #pragma once
 
 #include <algorithm>
 
 #include "scifuse/smc.h"
 #include "scifuse/smc/cpu/lanes.h"
-#include "scifuse/smc/step.h"
+#include "scifuse/smc/io.h"
 
 namespace scifuse::smc::cpu {
 
-template <class Model, class Arch>
-using State = RegisterState<xsimd::batch<typename Model::Real, Arch>,
-                            (Model::kWidth > 0 ? Model::kWidth : kMaxComponents)>;
-
-// Reads `count` rows, at most one for each lane, and fills the other lanes with zeros.
-template <int Width, class Real, class V, int Capacity>
-SCIFUSE_INLINE void load_state(const Real* rows, const Strided& layout, int count, int size,
-                               RegisterState<V, Capacity>& state) {
-  const int64_t row_stride = layout.stride[0], stride = layout.stride[1];
-  if constexpr (Width > 0) {
-    Real padded[Width * V::size];
-    if (count < int{V::size} || size < Width || row_stride != Width || stride != 1) {
-      std::fill_n(padded, Width * V::size, Real(0));
-      for (int d = 0; d < size; ++d) {
-        for (int k = 0; k < count; ++k) padded[k * Width + d] = rows[k * row_stride + d * stride];
-      }
-      rows = padded;
-    }
-    load_rows(rows, state.component);
-  } else {
-    Real column[V::size] = {};
-    for (int d = 0; d < round_up(size, 4); ++d) {
-      for (int k = 0; k < count; ++k) column[k] = d < size ? rows[k * row_stride + d * stride] : 0;
-      state.component[d] = V::load_unaligned(column);
-    }
-  }
-}
-
-// Writes a row for every lane.
-template <int Width, class Real, class V, int Capacity>
-SCIFUSE_INLINE void store_state(Real* rows, int size, RegisterState<V, Capacity>& state) {
-  if constexpr (Width > 0) {
-    store_rows(rows, state.component);
-  } else {
-    Real column[V::size];
-    for (int d = 0; d < size; ++d) {
-      state.component[d].store_unaligned(column);
-      for (int k = 0; k < int{V::size}; ++k) rows[k * size + d] = column[k];
-    }
-  }
-}
-
-template <class V>
-struct DrawnNoise {
-  using W = WordBatch<typename V::value_type, typename V::arch_type>;
-  const Stream& stream;
-  int first_particle;
-
-  SCIFUSE_INLINE void normals(int group, V (&z)[4]) const {
-    draw_normals(stream, W::counting_from(first_particle), group, z);
-  }
-};
-
-template <class V, int Capacity>
-struct GivenNoise {
-  RegisterState<V, Capacity> state;
-
-  SCIFUSE_INLINE void normals(int group, V (&z)[4]) const {
-    constexpr int kGroup = smaller(4, Capacity);
-    SCIFUSE_UNROLL
-    for (int k = 0; k < kGroup; ++k) z[k] = state[4 * group + k];
-  }
-};
-
-// `log_weights` is padded to whole batches with -inf. Writes the cumulative weights, if asked.
 template <class Arch, class Real>
-WeightSum sum_weights(const Real* log_weights, int padded_count, double* cumulative) {
+void load_log_weights(const Io<Real>& io, uint32_t item, int tile, Real* to) {
+  const int count = io.tile_size(tile);
+  const int64_t stride = io.log_weights.stride[0];
+  if (io.log_weights.data) {
+    const Real* from = io.log_weights.template at<Real>(io.batch, item) + int64_t{tile} * kTile * stride;
+    for (int k = 0; k < count; ++k) to[k] = from[k * stride];
+  } else {
+    std::fill_n(to, count, io.equal_log_weight);
+  }
+  std::fill(to + count, to + round_up(count, kPadding), -infinity<Real>());
+}
+
+template <class Real>
+struct WeighedTile {
+  TileScale<Real> scale;
+  WeightSum sum;
+  WeightSum squares;
+};
+
+// Writes the cumulative weights, if asked.
+template <class Arch, class Real>
+WeighedTile<Real> weigh_tile(const Real* log_weights, int count, double* cumulative) {
   using V = xsimd::batch<Real, Arch>;
   using Wide = xsimd::batch<double, Arch>;
   V peak(-infinity<Real>());
   typename V::batch_bool_type invalid(false);
-  for (int k = 0; k < padded_count; k += V::size) {
+  for (int k = 0; k < count; k += V::size) {
     const V x = V::load_unaligned(log_weights + k);
     peak = xsimd::max(peak, x);
     invalid = invalid | xsimd::isnan(x);
@@ -88,6 +44,7 @@ WeightSum sum_weights(const Real* log_weights, int padded_count, double* cumulat
   const TileScale<Real> scale(xsimd::any(invalid) ? infinity<Real>() : xsimd::reduce_max(peak));
 
   Wide total(0);
+  V squares(0);
   const auto add = [&](const Wide& weights, int k) __attribute__((always_inline)) {
     if (!cumulative) {
       total += weights;
@@ -97,71 +54,78 @@ WeightSum sum_weights(const Real* log_weights, int padded_count, double* cumulat
     (total + scanned).store_unaligned(cumulative + k);
     total += splat_last(scanned);
   };
-  for (int k = 0; k < padded_count; k += V::size) {
-    const V weights = scale.quantise(V::load_unaligned(log_weights + k));
+  for (int k = 0; k < count; k += V::size) {
+    const V weights = scale.weight(V::load_unaligned(log_weights + k)), whole = scale.quantise(weights);
+    // Squaring the whole numbers rather than the weights meets no subnormal, which would be slow.
+    squares = xsimd::fma(whole, whole, squares);
     if constexpr (sizeof(Real) == 8) {
-      add(weights, k);
+      add(whole, k);
     } else {
-      const auto halves = xsimd::widen(weights);
+      const auto halves = xsimd::widen(whole);
       add(halves[0], k);
       add(halves[1], k + Wide::size);
     }
   }
-  return {scale.exponent, cumulative ? total.first() : xsimd::reduce_add(total)};
+  return {scale, {scale.exponent, cumulative ? total.first() : xsimd::reduce_add(total)},
+          scale.squares(xsimd::reduce_add(squares) / (kWeightUnit * kWeightUnit))};
 }
 
-// Fills the tile's `predicted`, `weights` and `sums` in filter `filter` of the workspace.
-template <StepModel Model, class Arch, class Real = typename Model::Real>
-void weigh_tile(const StepIo<Real>& io, const typename Model::Params& params,
-                const StepWorkspace<Real>& work, int64_t filter, int64_t item, int tile) {
+// `states` has a row of `Width` (or of `size`, if that is 0) for each lane of whole batches.
+// Component d goes to moments[d * pitch].
+template <class Arch, int Width, class Real>
+void sum_moments(const TileScale<Real>& scale, const Real* log_weights, const Real* states, int count, int size,
+                 TileMoments* moments, int64_t pitch) {
   using V = xsimd::batch<Real, Arch>;
-  constexpr int kLanes = V::size, kWidth = Model::kWidth;
-  const Model model(params, work.scratch + filter * work.scratch_pitch);
-  const int count = io.tile_size(tile), padded_count = round_up(count, kLanes);
-  const int first = tile * kTile, size = io.state_size;
-  const int64_t place = filter * work.particle_pitch + first;
-  const bool predict = io.predict;
-  const Stream stream = io.stream(item);
-
-  alignas(64) Real copied[kTile], posterior[kTile];
-  const int64_t prior_stride = io.log_weights.stride[0];
-  const Real* prior = io.log_weights.template at<Real>(io.batch, item) + first * prior_stride;
-  if (prior_stride != 1 || count < padded_count) {
-    for (int k = 0; k < count; ++k) copied[k] = prior[k * prior_stride];
-    std::fill(copied + count, copied + padded_count, -infinity<Real>());
-    prior = copied;
-  }
-
-  const auto reader = [&](const Strided& array) {
-    const Real* rows = array.at<Real>(io.batch, item) + first * array.stride[0];
-    return [=](int k, State<Model, Arch>& state) __attribute__((always_inline)) {
-      load_state<kWidth>(rows + k * array.stride[0], array, smaller(kLanes, count - k), size, state);
-    };
+  const Real* heaviest = std::find(log_weights, log_weights + count - 1, scale.peak);
+  const Real* centre = states + (heaviest - log_weights) * (Width > 0 ? Width : size);
+  const auto weights_at = [&](int k) __attribute__((always_inline)) {
+    return scale.quantise(scale.weight(V::load_unaligned(log_weights + k))) * V(1 / kWeightUnit);
   };
-  const auto read_particles = reader(io.particles);
-  Real* const predicted = work.predicted + place * work.state_pitch;
-  const auto advance_batch = [&](int k, const auto& noise) __attribute__((always_inline)) {
-    State<Model, Arch> state, next;
-    read_particles(k, state);
-    const V log_likelihood = advance(model, predict, size, state, next, noise);
-    (V::load_unaligned(prior + k) + log_likelihood).store_aligned(posterior + k);
-    store_state<kWidth>(predicted + k * (kWidth > 0 ? kWidth : size), size, next);
-  };
-  if (io.normals.data) {
-    const auto read_normals = reader(io.normals);
-    for (int k = 0; k < count; k += kLanes) {
-      GivenNoise<V, (kWidth > 0 ? kWidth : kMaxComponents)> noise;
-      read_normals(k, noise.state);
-      advance_batch(k, noise);
+  // A particle of no weight may hold anything.
+  if constexpr (Width > 0) {
+    V first[Width] = {}, second[Width] = {};
+    for (int k = 0; k < count; k += V::size) {
+      const V weight = weights_at(k);
+      V x[Width];
+      load_rows(states + k * Width, x);
+      SCIFUSE_UNROLL
+      for (int d = 0; d < Width; ++d) {
+        const V gap = xsimd::select(weight > V(0), x[d] - V(centre[d]), V(0)), weighted = weight * gap;
+        first[d] += weighted;
+        second[d] = xsimd::fma(weighted, gap, second[d]);
+      }
     }
+    for (int d = 0; d < size; ++d) moments[d * pitch] = {centre[d], xsimd::reduce_add(first[d]), xsimd::reduce_add(second[d])};
   } else {
-    for (int k = 0; k < count; k += kLanes) advance_batch(k, DrawnNoise<V>{stream, first + k});
+    double first[kMaxComponents] = {}, second[kMaxComponents] = {};
+    Real weight[V::size];
+    for (int k = 0; k < count; ++k) {
+      if (k % V::size == 0) weights_at(k).store_unaligned(weight);
+      if (weight[k % V::size] == 0) continue;
+      for (int d = 0; d < size; ++d) {
+        const double gap = states[k * size + d] - centre[d], weighted = weight[k % V::size] * gap;
+        first[d] += weighted;
+        second[d] += weighted * gap;
+      }
+    }
+    for (int d = 0; d < size; ++d) moments[d * pitch] = {centre[d], first[d], second[d]};
   }
-  std::fill(posterior + count, posterior + padded_count, -infinity<Real>());
+}
 
-  TileSums& sums = work.sums[filter * io.num_tiles() + tile];
-  sums.posterior = sum_weights<Arch>(posterior, padded_count, work.weights + place);
-  if (io.log_likelihood) sums.prior = sum_weights<Arch>(prior, padded_count, nullptr);
+template <class Arch>
+void split_residuals(const Weights& weights, const Residuals& residuals, int tile) {
+  const TileSlots slots = weights.slots[tile];
+  const int first = tile * kTile, end = smaller(first + kTile, weights.num_particles);
+  double before = 0, all_copies = 0, all_remainders = 0;
+  for (int k = first; k < end; ++k) {
+    double copies = 0, remainder = 0;
+    Residuals::split(weights.cumulative[k] - before, slots, copies, remainder);
+    before = weights.cumulative[k];
+    residuals.copies.cumulative[k] = all_copies += copies;
+    residuals.remainders.cumulative[k] = all_remainders += remainder;
+  }
+  residuals.copies.sums[tile] = {0, all_copies};
+  residuals.remainders.sums[tile] = {0, all_remainders};
 }
 
 }  // namespace scifuse::smc::cpu

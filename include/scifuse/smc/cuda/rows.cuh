@@ -1,105 +1,103 @@
-// Moves particles' states, a row each, between global memory, shared memory and registers.
+// Moves particles' states, a row each, between global memory, shared memory and registers. A warp
+// moves its own chunk of a block's rows, so only the warp need synchronise.
 #pragma once
 
-#include "scifuse/smc/cuda/block.cuh"
 #include "scifuse/smc/cuda/shape.h"
+#include "scifuse/smc/cuda/teams.cuh"
 
 namespace scifuse::smc::cuda {
 
-// `Bytes` is 4, 8 or 16. The copy is complete after await_copies().
-template <int Bytes>
-__device__ void copy_async(void* shared, const void* global) {
-  const uint32_t address = shared_address(shared);
-  if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global));
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(global),
-                 "n"(Bytes));
-  }
+__device__ inline int chunk_start() { return warp_index() * kChunk; }
+__device__ inline int striped_row(int k) { return chunk_start() + 32 * k + lane_index(); }
+
+// A thread's kItems consecutive entries.
+template <class T>
+__device__ Vector<T, kItems>& own_items(T* array) {
+  return reinterpret_cast<Vector<T, kItems>*>(array)[threadIdx.x];
 }
 
-__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-// A tile's rows of an input.
+// Rows in global memory.
 template <class Real>
 struct Rows {
-  const Real* data;
+  Real* data;
   int64_t row_stride;
   int64_t stride;
   int width;
 
-  __device__ Rows(const Strided& array, const StepIo<Real>& io, int64_t item, int tile)
-      : data(array.data ? array.at<Real>(io.batch, item) + tile * kTile * array.stride[0] : nullptr),
-        row_stride(array.stride[0]),
-        stride(array.stride[1]),
-        width(io.state_size) {}
-  __device__ Rows(const Real* first, int64_t pitch, int size)
-      : data(first), row_stride(pitch), stride(1), width(size) {}
+  static __device__ Rows of(const Strided& array, const Io<Real>& io, uint32_t item) {
+    return {const_cast<Real*>(array.at<Real>(io.batch, item)), array.stride[0], array.stride[1], io.state_size};
+  }
+  static __device__ Rows dense(Real* data, int width) { return {data, width, 1, width}; }
 
-  __device__ const Real* at(int row, int d) const { return data + row * row_stride + d * stride; }
+  __device__ Real* at(uint32_t row, uint32_t d) const { return data + row * row_stride + d * stride; }
 
   // Whether every row is a whole number of aligned vectors of N.
   template <int N>
   __device__ bool in_vectors() const {
-    return stride == 1 && width % N == 0 && row_stride % N == 0 &&
-           is_aligned(data, alignof(Vector<Real, N>));
+    const auto bits = static_cast<uint32_t>(reinterpret_cast<uint64_t>(data) / sizeof(Real) | row_stride | width);
+    return stride == 1 && bits % N == 0;
+  }
+
+  // The state of each lane's particle, left where it is.
+  template <int Lanes>
+  struct State {
+    using Number = Pack<Real, Lanes>;
+    Pack<Real*, Lanes> row;
+    int64_t stride;
+
+    __device__ Number operator[](int d) const {
+      return Number::from([&](int k) { return row.lane[k][d * stride]; });
+    }
+    __device__ void set(int d, const Number& value) const {
+      SCIFUSE_UNROLL
+      for (int k = 0; k < Lanes; ++k) row.lane[k][d * stride] = value.lane[k];
+    }
+  };
+
+  template <int Lanes>
+  __device__ State<Lanes> load(const Pack<int, Lanes>& row) const {
+    return {Pack<Real*, Lanes>::from([&](int k) { return at(row.lane[k], 0); }), stride};
+  }
+
+  // Components past the last repeat it.
+  template <int N>
+  __device__ Vector<Real, N> components(int row, int first) const {
+    Vector<Real, N> x;
+    SCIFUSE_UNROLL
+    for (int k = 0; k < N; ++k) x.element[k] = *at(row, smaller(first + k, width - 1));
+    return x;
   }
 };
 
-// Rows of `Width` in shared memory.
+// Rows in shared memory, padded with zeros to `Width`.
 template <class Real, int Width>
 struct SharedRows {
   static constexpr int kVector = smaller<int>(Width, 16 / sizeof(Real));
   static constexpr int kPitch = shared_pitch<Real>(Width);
-  using Piece = Vector<Real, kVector>;
 
   Real* data;
 
-  __device__ void stage(const Rows<Real>& source, int count) const {
-    const int thread = BlockTeam::rank(), threads = BlockTeam::size();
-    if (source.template in_vectors<kVector>()) {
-      constexpr int kPieces = Width / kVector;
-      const int d = thread % kPieces * kVector, step = threads / kPieces;
-      const Real* from = source.at(thread / kPieces, d);
-      SCIFUSE_NO_UNROLL
-      for (int row = thread / kPieces; row < count; row += step, from += step * source.row_stride) {
-        if (d < source.width) {
-          copy_async<sizeof(Piece)>(data + row * kPitch + d, from);
-        } else {
-          *reinterpret_cast<Piece*>(data + row * kPitch + d) = Piece{};
-        }
-      }
-      return;
-    }
-    const int d = thread % Width;
-    SCIFUSE_NO_UNROLL
-    for (int row = thread / Width; row < count; row += threads / Width) {
-      if (d < source.width) {
-        copy_async<sizeof(Real)>(data + row * kPitch + d, source.at(row, d));
-      } else {
-        data[row * kPitch + d] = 0;
-      }
-    }
-  }
-
-  // To contiguous rows of `width`.
-  __device__ void copy_out(Real* to, int count, int width) const {
-    const int thread = BlockTeam::rank(), threads = BlockTeam::size();
+  // Starts to fill each row of the chunk from row source(row) of `from`.
+  template <class Source>
+  __device__ void stage(const Rows<Real>& from, Source source) const {
     const auto copy = [&]<int N>() {
-      using Moved = Vector<Real, N>;
-      constexpr int kPieces = Width / N;
-      const int d = thread % kPieces * N;
-      SCIFUSE_NO_UNROLL
-      for (int row = thread / kPieces; row < count && d < width; row += threads / kPieces) {
-        *reinterpret_cast<Moved*>(to + row * width + d) =
-            *reinterpret_cast<const Moved*>(data + row * kPitch + d);
+      constexpr unsigned kPieces = Width / N;
+      const unsigned d = lane_index() % kPieces * N, first = chunk_start() + lane_index() / kPieces;
+      const bool read = d < from.width;
+      const Real* column = from.data + (read ? d * (N > 1 ? 1 : from.stride) : 0);
+#pragma unroll kItems
+      for (int k = 0; k < kChunk; k += 32 / kPieces) {
+        copy_async<N * sizeof(Real)>(data + (first + k) * kPitch + d,
+                                     column + static_cast<uint32_t>(source(first + k)) * from.row_stride, read);
       }
     };
-    if (width % kVector == 0) {
-      copy.template operator()<kVector>();
-    } else {
-      copy.template operator()<1>();
-    }
+    if (from.template in_vectors<kVector>()) return copy.template operator()<kVector>();
+    copy.template operator()<1>();
+  }
+
+  template <int N>
+  __device__ Vector<Real, N> components(int row, int first) const {
+    return *reinterpret_cast<const Vector<Real, N>*>(data + row * kPitch + first);
   }
 
   template <int Lanes>
@@ -107,7 +105,7 @@ struct SharedRows {
     RegisterState<Pack<Real, Lanes>, Width> state;
     SCIFUSE_UNROLL
     for (int k = 0; k < Lanes; ++k) {
-      const auto vector = *reinterpret_cast<const Vector<Real, Width>*>(data + row.lane[k] * kPitch);
+      const auto vector = components<Width>(row.lane[k], 0);
       SCIFUSE_UNROLL
       for (int d = 0; d < Width; ++d) state.component[d].lane[k] = vector.element[d];
     }
@@ -115,8 +113,7 @@ struct SharedRows {
   }
 
   template <int Lanes>
-  __device__ void store(const Pack<int, Lanes>& row,
-                        const RegisterState<Pack<Real, Lanes>, Width>& state) const {
+  __device__ void store(const Pack<int, Lanes>& row, const RegisterState<Pack<Real, Lanes>, Width>& state) const {
     SCIFUSE_UNROLL
     for (int k = 0; k < Lanes; ++k) {
       Vector<Real, Width> vector;
@@ -127,58 +124,50 @@ struct SharedRows {
   }
 };
 
-// The state of each lane's particle, left in global memory.
-template <class Real, int Lanes>
-struct MemoryState {
-  using Number = Pack<Real, Lanes>;
-  Pack<Real*, Lanes> row;
-  int64_t stride;
-
-  __device__ MemoryState(const Rows<Real>& rows, const Pack<int, Lanes>& index)
-      : stride(rows.stride) {
-    SCIFUSE_UNROLL
-    for (int k = 0; k < Lanes; ++k) row.lane[k] = const_cast<Real*>(rows.at(index.lane[k], 0));
-  }
-  __device__ Number operator[](int d) const {
-    return Number::from([&](int k) { return row.lane[k][d * stride]; });
-  }
-  __device__ void set(int d, const Number& value) const {
-    SCIFUSE_UNROLL
-    for (int k = 0; k < Lanes; ++k) row.lane[k][d * stride] = value.lane[k];
-  }
-};
-
-// Standard normals for each lane's particle: the caller's if given, else drawn.
-template <class Real, int Lanes>
-struct Noise {
-  const Stream& stream;
-  const Rows<Real>& given;
-  int first_particle;
-  Pack<int, Lanes> row;
-
-  __device__ void normals(int group, Pack<Real, Lanes> (&z)[4]) const {
-    Vector<Real, 4> four[Lanes];
-    if (!given.data) {
+// A warp writes those of the dense rows [chunk, chunk + kChunk) of `to` that lie in [begin, end),
+// each from row source(row) of `from`, which must exist for all of them. `Width` is the row size to
+// specialise for.
+template <int Width, class Real, class Source>
+__device__ void copy_rows(Real* to, const Real* from, int pitch, int width, int chunk, int begin, int end, Source source) {
+  const auto copy = [&]<unsigned Pieces, unsigned N>() {
+    using Piece = Vector<Real, N>;
+    const unsigned pieces = Pieces > 0 ? Pieces : width / N;
+    // Exact for the 2^15 pieces of a chunk of rows of at most 256.
+    const unsigned reciprocal = (1 << 24) / pieces + 1;
+    Piece* const target = reinterpret_cast<Piece*>(to) + chunk * pieces;
+    const unsigned skipped = larger(begin - chunk, 0) * pieces, count = larger(end - larger(begin, chunk), 0) * pieces;
+    SCIFUSE_NO_UNROLL
+    for (unsigned round = 0; round < pieces; ++round) {
+      Piece moved[kItems];
       SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k) {
-        draw_normals<Real, uint32_t>(stream, first_particle + row.lane[k], group, four[k].element);
+      for (int k = 0; k < kItems; ++k) {
+        const unsigned e = round * kChunk + 32 * k + lane_index(), row = Pieces > 0 ? e / pieces : e * reciprocal >> 24;
+        moved[k] = reinterpret_cast<const Piece*>(from + int64_t{source(chunk + row)} * pitch)[e - row * pieces];
       }
-    } else if (given.template in_vectors<4>()) {
       SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k) {
-        const Real* from = given.at(row.lane[k], 4 * group);
-        four[k] = *reinterpret_cast<const Vector<Real, 4>*>(from);
-      }
-    } else {
-      SCIFUSE_UNROLL
-      for (int e = 0; e < 4 * Lanes; ++e) {
-        const int k = e / 4, d = 4 * group + e % 4;
-        four[k].element[e % 4] = d < given.width ? *given.at(row.lane[k], d) : 0;
+      for (int k = 0; k < kItems; ++k) {
+        const unsigned e = round * kChunk + 32 * k + lane_index();
+        if (e - skipped < count) target[e] = moved[k];
       }
     }
-    SCIFUSE_UNROLL
-    for (int e = 0; e < 4 * Lanes; ++e) z[e % 4].lane[e / 4] = four[e / 4].element[e % 4];
+  };
+  constexpr int kVector = 16 / sizeof(Real), kPiece = smaller(Width, kVector);
+  if constexpr (Width > 0) {
+    if (width == Width) return copy.template operator()<Width / kPiece, kPiece>();
   }
-};
+  if constexpr (Width == 0 || Width > kVector) {
+    if (width % kVector == 0) return copy.template operator()<0, kVector>();
+  }
+  copy.template operator()<0, 1>();
+}
+
+// Writes value(row) for the chunk's rows below `count`.
+template <class T, class Value>
+__device__ void write_striped(T* to, int count, Value value) {
+  SCIFUSE_UNROLL
+  for (int k = 0; k < kItems; ++k) {
+    if (striped_row(k) < count) to[striped_row(k)] = value(striped_row(k));
+  }
+}
 
 }  // namespace scifuse::smc::cuda

@@ -1,107 +1,97 @@
 // The whole step in one launch. A block owns one tile, whose states stay in its shared memory from
-// the load to the resampled store. A filter of several tiles is a thread-block cluster (Hopper and
-// later): each block sends its weight sums to all the others, across one cluster barrier, and then
-// writes its own particles' offspring wherever they fall.
+// the load to the resampled store. A filter of several tiles is a cluster: each block sends its sums
+// to all the others, and then writes its own particles' offspring wherever they fall.
 #pragma once
 
-#include "scifuse/smc/cuda/offspring.cuh"
+#include "scifuse/smc/cuda/ancestors.cuh"
+#include "scifuse/smc/cuda/cluster.cuh"
+#include "scifuse/smc/cuda/step_tile.cuh"
 
 namespace scifuse::smc::cuda {
 
-struct Cluster {
-#if __CUDA_ARCH__ >= 900
-  static __device__ void announce() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-  static __device__ void arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-  static __device__ void wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-  template <class T>
-  static __device__ T* in_block(T* shared, int block) {
-    asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(block));
-    return shared;
-  }
-#else
-  static __device__ void announce() { __trap(); }
-  static __device__ void arrive() {}
-  static __device__ void wait() {}
-  template <class T>
-  static __device__ T* in_block(T* shared, int) {
-    return shared;
-  }
-#endif
-};
-
-// Lane t brings tile t's sum, and gets the cumulative weight through that tile.
-__device__ inline WeightSum combine_in_warp(const WeightSum& tile, Limbs& own, Limbs& through) {
-  const double exponent = warp_max(tile.exponent);
-  own = Limbs::of(tile, exponent);
-  through = warp_scan<kMaxClusterTiles>(own);
-  return {exponent, from_lane(through, kMaxClusterTiles - 1).value()};
+template <class M>
+__device__ void clear_window(const Block<M>& block) {
+  SCIFUSE_UNROLL
+  for (int k = 0; k < kResidentStep.marks; ++k) own_items(block.marks + k * BlockTeam::size() * kItems) = {};
 }
 
-template <StepModel Model>
-__global__ void __launch_bounds__(kTileThreads, blocks_per_multiprocessor<Model>())
-    step_resident(const __grid_constant__ StepIo<typename Model::Real> io,
-                  const __grid_constant__ typename Model::Params params) {
-  using Real = typename Model::Real;
-  extern __shared__ __align__(16) unsigned char dynamic_shared[];
-  __shared__ TileCollectives<Real> collectives;
-  __shared__ TileSums cluster_sums[kMaxClusterTiles];
-  __shared__ TileSlots cluster_slots;
-  __shared__ double uniform;
-
-  const int tiles = io.num_tiles();
-  const int tile = tiles == 1 ? 0 : static_cast<int>(blockIdx.x % tiles);
-  const int64_t item = io.first_item + (tiles == 1 ? blockIdx.x : blockIdx.x / tiles);
-  const Heads heads{reinterpret_cast<uint16_t*>(dynamic_shared)};
-  const TileMemory<Model> memory(dynamic_shared + window_bytes(BlockTeam::size()));
-
-  // A block's shared memory may be written only once that block is running.
-  if (tiles > 1) Cluster::announce();
-  heads.clear();
-  await_previous_kernel();
-  stage_tile(io, item, tile, memory);
-  if (BlockTeam::rank() == BlockTeam::size() - 1) uniform = io.resampling_draw(item);
-  Model::prepare(params, io.batch, item, memory.scratch, BlockTeam{});
-
-  const Model model(params, memory.scratch);
-  const Rows<Real> predicted(memory.states.data, memory.states.kPitch, io.state_size);
-  const WeighedTile<Real> weighed = weigh_tile(io, item, tile, model, memory, predicted, collectives);
-
-  TileSums filter = weighed.sums;
-  TileSlots slots;
-  if (tiles == 1) {
-    slots = Systematic(filter.posterior, io.num_particles, uniform)
-                .slots(filter.posterior, 0, filter.posterior.total);
-    if (!filter.posterior.usable()) slots.begin = -1;
-  } else {
-    Cluster::wait();
-    if (BlockTeam::rank() < tiles) *Cluster::in_block(&cluster_sums[tile], lane_index()) = filter;
-    Cluster::arrive();
-    Cluster::wait();
-    if (warp_index() == 0) {
-      const WeightSum none{-infinity<double>(), 0};
-      const TileSums sums = lane_index() < tiles ? cluster_sums[lane_index()] : TileSums{none, none};
-      Limbs own, through;
-      if (io.log_likelihood && tile == 0) filter.prior = combine_in_warp(sums.prior, own, through);
-      filter.posterior = combine_in_warp(sums.posterior, own, through);
-      if (lane_index() == tile) {
-        cluster_slots = Systematic(filter.posterior, io.num_particles, uniform)
-                            .slots(sums.posterior, (through - own).value(), through.value());
-        if (!filter.posterior.usable()) cluster_slots.begin = -1;
+template <class M, class Real>
+__device__ void write_offspring(const StepIo<Real>& io, uint32_t item, const Block<M>& block,
+                                const TileSlots& slots, const Cumulative& cumulative) {
+  const int span = BlockTeam::size() * kItems, window = kResidentStep.marks * span;
+  for (int base = slots.begin & -kChunk;;) {
+    const int low = max(slots.begin, base), high = min(slots.end, base + window);
+    mark_offspring(block.marks, base, low, high, slots, cumulative, BlockTeam::rank() * kItems);
+    __syncthreads();
+    const int64_t first = int64_t{item} * io.num_particles + base;
+    SCIFUSE_NO_UNROLL
+    for (int chunk = chunk_start(); chunk < high - base; chunk += span) {
+      fill_gaps(block.marks + chunk);
+      copy_rows<M::kWidth>(io.out_particles + first * io.state_size, block.states.data, block.states.kPitch,
+                           io.state_size, chunk, low - base, high - base, [&](int row) { return block.marks[row]; });
+      if (!io.ancestors) continue;
+      SCIFUSE_NO_UNROLL
+      for (int row = max(chunk, low - base) + lane_index(); row < min(chunk + kChunk, high - base); row += 32) {
+        io.ancestors[first + row] = block.first + block.marks[row];
       }
     }
+    base += window;
+    if (base >= slots.end) return;
+    __syncwarp();
+    clear_window(block);
     __syncthreads();
-    slots = cluster_slots;
+  }
+}
+
+template <Model M>
+__global__ void __launch_bounds__(kTileThreads, tiles_per_multiprocessor<M>())
+    step_resident(const __grid_constant__ StepIo<typename M::Real> io, const __grid_constant__ typename M::Params params) {
+  using Real = typename M::Real;
+  __shared__ TileReduction<Real> prior, posterior;
+  __shared__ Mailbox mailbox;
+  __shared__ TileSlots cluster_slots[kMaxClusterTiles];
+  __shared__ double offset;
+
+  const int tiles = io.num_tiles, tile = rank_in_cluster();
+  const uint32_t item = io.first_item + cluster_index();
+  Block<M> block(params, kResidentStep);
+  block.take_tile(io, tile);
+  if (tiles > 1) mailbox.open(tiles);
+  clear_window(block);
+  posterior.open();
+  predict_tile<M, Real>(io, params, item, block, block.scratch, nullptr, prior, [&](const Stream& stream) {
+    if (BlockTeam::rank() == 0) offset = io.resampling.offset(io.batch, item, stream);
+  });
+  const WeighedTile<Real> weighed = weigh(posterior, own_items(block.log_weights));
+
+  WeightSum filter = weighed.sum;
+  TileSlots slots;
+  if (tiles == 1) {
+    slots = Positions(filter, io.num_particles, offset).of_only_tile();
+  } else {
+    Mailbox::await_open();
+    if (warp_index() == 0) {
+      if (lane_index() < tiles) {
+        mailbox.send(lane_index(), 0, weighed.sum);
+        mailbox.send(lane_index(), 1, io.log_likelihood ? prior.sum(0) : weighed.sum);
+      }
+      mailbox.receive();
+      filter = Weights{nullptr, mailbox.sums[0], cluster_slots, io.num_particles}.place<WarpTeam>(io.num_particles, offset);
+    }
+    __syncthreads();
+    slots = cluster_slots[tile];
   }
 
   if (slots.begin < 0) {
-    io.write_failure(item, tile * kTile, tile * kTile + io.tile_size(tile), BlockTeam{});
+    io.template write_failure<BlockTeam>(item, block.first, block.first + block.count);
   } else {
-    write_equal_weights(io, item, tile);
-    write_offspring<Model::kWidth>(io, item, tile, slots, slots.begin, slots.end,
-                                   weighed.cumulative, predicted, heads);
+    write_striped(io.out_log_weights + int64_t{item} * io.num_particles + block.first, block.count,
+                  [&](int) { return io.equal_log_weight; });
+    write_offspring(io, item, block, slots, weighed.cumulative);
   }
-  if (io.log_likelihood && tile == 0 && BlockTeam::rank() == 0) {
-    io.log_likelihood[item] = log_ratio(filter.posterior, filter.prior) + model.log_constant();
+  if (io.log_likelihood && tile == 0 && warp_index() == 0) {
+    const WeightSum before = tiles == 1 ? prior.sum(0) : SumOverTiles<WarpTeam>(mailbox.sums[1], tiles).sum();
+    if (lane_index() == 0) io.log_likelihood[item] = log_ratio(filter, before, M(params, block.scratch).constant());
   }
 }
 

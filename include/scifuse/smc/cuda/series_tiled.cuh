@@ -1,0 +1,296 @@
+// A range of a series, for any filter. A crew of blocks takes one filter after another through the
+// whole range, so a filter that fits the L2 cache stays there. At each step a block takes some tiles
+// of slots: it finds their ancestors in the weights published at the step before, gathers and
+// predicts them, and publishes their own. The crew then meets, and places the tiles among the slots:
+// each block for itself if they are few, and otherwise the first block for all, at a second meeting.
+//
+// States alternate between the output and the workspace, so as to end in the output. Weights and
+// moments alternate between two sets, so that no block overwrites what a slower one is reading.
+#pragma once
+
+#include "scifuse/smc/cuda/advance.cuh"
+#include "scifuse/smc/cuda/ancestors.cuh"
+#include "scifuse/smc/cuda/summarise.cuh"
+
+namespace scifuse::smc::cuda {
+
+// Blocks that all run at once. Their counter starts at zero, and only rises.
+struct Crew {
+  unsigned* arrivals;
+  int size;
+  int rank;
+  unsigned expected = 0;
+
+  // meanwhile() runs in every thread as the block waits.
+  template <class Meanwhile>
+  __device__ void meet(Meanwhile meanwhile) {
+    const bool signals = size > 1 && BlockTeam::rank() == 0;
+    expected += size;
+    __syncthreads();
+    if (signals) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals) : "memory");
+    meanwhile();
+    if (signals) {
+      unsigned seen;
+      do {
+        asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
+      } while (static_cast<int>(seen - expected) < 0);
+      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
+    }
+    __syncthreads();
+  }
+  __device__ void meet() {
+    meet([] {});
+  }
+};
+
+template <Model M>
+class TiledSeries {
+ public:
+  using Real = typename M::Real;
+  static constexpr int kFewTiles = 32;
+
+  struct Shared {
+    TileReduction<Real> reduction;
+    TileSlots slots[3][kFewTiles];  // of the weights, and of the two residual sets
+    WeightSum totals[2];
+    Ledger<Real> ledger;
+    double offset;
+    int heaviest;
+  };
+
+  __device__ TiledSeries(const SeriesIo<Real>& io, const typename M::Params& params, const Workspace<Real>& work, Shared& shared)
+      : io_(io), params_(params), work_(work), shared_(shared), block_(params, kTiledSeries),
+        crew_{work.arrivals + blockIdx.y * work.kArrivalPitch, static_cast<int>(gridDim.x), static_cast<int>(blockIdx.x)} {}
+
+  __device__ void run(uint32_t item) {
+    item_ = item;
+    stream_ = uniform_stream<Real>(io_, item);
+    --stream_.time;
+    if (keeps_ledger()) shared_.ledger.open(io_, item);
+    for (int step = -1;; ++step, ++stream_.time) {
+      set_ ^= 1;
+      SCIFUSE_NO_UNROLL
+      for (int k = crew_.rank; k < io_.num_tiles; k += crew_.size) {
+        // Back and forth, so that a large filter starts on the tiles that are still in the cache.
+        const int tile = step & 1 ? io_.num_tiles - 1 - k : k;
+        block_.take_tile(io_, tile);
+        if (step < 0) {
+          enter_tile();
+        } else {
+          advance_tile(step);
+        }
+        weigh_tile(step, tile);
+      }
+      if (!conclude(step) || step + 1 == io_.steps) return;
+    }
+  }
+
+ private:
+  static constexpr bool kInShared = Block<M>::kInShared;
+
+  __device__ bool keeps_ledger() const { return crew_.rank == 0 && BlockTeam::rank() == 0; }
+  __device__ bool few_tiles() const { return io_.num_tiles <= kFewTiles; }
+  __device__ int64_t first_particle() const { return int64_t{item_} * io_.num_particles; }
+  __device__ Real* scratch() const { return kInShared ? block_.scratch : work_.scratch + blockIdx.y * work_.scratch_pitch; }
+  __device__ Summary<Real> summary() const { return {&shared_.heaviest, block_.moments, io_.state_size}; }
+
+  __device__ Weights weights(int set) const {
+    Weights found = work_.weights(io_, blockIdx.y, set);
+    if (few_tiles()) found.slots = shared_.slots[larger(set - 1, 0)];
+    return found;
+  }
+  __device__ Residuals residuals() const { return {weights(2), weights(3)}; }
+
+  __device__ TileMoments* moments(int d) const {
+    return work_.moments + ((int64_t{blockIdx.y} * 2 + set_) * io_.state_size + d) * io_.num_tiles;
+  }
+
+  __device__ Real* states_after(int step) const {
+    return (io_.steps - step) & 1 ? io_.out_particles + first_particle() * io_.state_size : work_.states_at(blockIdx.y);
+  }
+
+  __device__ Rows<Real> own_rows(Real* filter) const {
+    return Rows<Real>::dense(filter + int64_t{block_.first} * io_.state_size, io_.state_size);
+  }
+
+  // The input is read where it is, unless it is the output and the first step would overwrite it.
+  __device__ bool moves_input() const { return io_.particles.data == io_.out_particles && (io_.steps & 1) != 0; }
+
+  __device__ void enter_tile() {
+    own_items(block_.log_weights) = load_log_weights<Real>(io_, item_, block_.first, block_.count);
+    __syncwarp();
+    if (!moves_input() && io_.steps > 0) return;
+    const Rows<Real> from = Rows<Real>::of(io_.particles, io_, item_), to = own_rows(states_after(-1));
+    SCIFUSE_NO_UNROLL
+    for (int row = BlockTeam::rank(); row < block_.count; row += BlockTeam::size()) {
+      SCIFUSE_NO_UNROLL
+      for (int d = 0; d < to.width; ++d) *to.at(row, d) = *from.at(block_.first + row, d);
+    }
+  }
+
+  __device__ void advance_tile(int step) {
+    const int first = block_.first, count = block_.count, D = io_.state_size;
+    if (resample_) {
+      pull_ancestors(io_.resampling.scheme, weights(set_ ^ 1), block_.marks, first, count, [&] {
+        const Stream before{stream_.key, stream_.time - 1, stream_.filter};
+        search_ancestors<Real>(io_, item_, before, weights(set_ ^ 1), residuals(), block_.marks, first, count);
+      });
+    } else {
+      own_items(block_.log_weights) = load_log_weights<Real>(io_.out_log_weights + first_particle(), 1, first, count);
+      keep_particles(block_.marks, first, count);
+    }
+
+    const Rows<Real> from = step == 0 && !moves_input() ? Rows<Real>::of(io_.particles, io_, item_) : Rows<Real>::dense(states_after(step - 1), D);
+    const auto ancestor = [&](int row) { return block_.marks[row]; };
+    const auto prior = [&](int row) { return resample_ ? io_.equal_log_weight : block_.log_weights[row] - shift_; };
+    const M model(params_, scratch());
+    const bool predict = io_.predict || step > 0;
+    if constexpr (kInShared) {
+      block_.states.stage(from, ancestor);
+      WarpTeam::await();
+      block_.advance(model, predict, stream_, nullptr, block_.states, block_.states, [](int row) { return row; }, prior);
+      block_.write_states(states_after(step), D);
+    } else {
+      block_.advance(model, predict, stream_, nullptr, from, own_rows(states_after(step)), ancestor, prior);
+    }
+    if (!io_.all_particles) return;
+    const int64_t at = io_.row(item_, step) * io_.num_particles;
+    if constexpr (kInShared) {
+      block_.write_states(io_.all_particles + at * D, D);
+    } else {
+      copy_rows<0>(own_rows(io_.all_particles + at * D).data, states_after(step), D, D, chunk_start(), 0, count, [&](int row) { return block_.particle(row); });
+    }
+    block_.write_log_weights(io_.all_log_weights + at);
+    write_striped(io_.all_ancestors + at + first, count, ancestor);
+    __syncwarp();
+  }
+
+  __device__ void weigh_tile(int step, int tile) {
+    const bool summarise = io_.mean && step >= 0, may_stay = io_.least_ess <= io_.num_particles || (step < 0 && io_.time == 0);
+    if (may_stay || step + 1 == io_.steps) block_.write_log_weights(io_.out_log_weights + first_particle());
+    own_items(block_.marks) = {};
+    if (summarise) summary().reset();
+    const auto log_weights = own_items(block_.log_weights);
+    const WeighedTile<Real> weighed = weigh(shared_.reduction, log_weights, io_.needs_squares, [&](const TileScale<Real>& scale) {
+      if (summarise) summary().nominate(scale, log_weights);
+    });
+    const Weights own = weights(set_);
+    publish(own, tile, weighed.cumulative, weighed.sum);
+    if (io_.needs_squares && BlockTeam::rank() == 0) own.sums[io_.num_tiles + tile] = shared_.reduction.squares(weighed.scale, 0);
+    if (!summarise) return;
+    if constexpr (kInShared) {
+      summary().template sum<smaller(M::kWidth, 4)>(weighed.scale, block_.log_weights, block_.states);
+    } else {
+      summary().template sum<4>(weighed.scale, block_.log_weights, own_rows(states_after(step)));
+    }
+    __syncthreads();
+    SCIFUSE_NO_UNROLL
+    for (int d = BlockTeam::rank(); d < io_.state_size; d += BlockTeam::size()) moments(d)[tile] = summary().of(0, d);
+  }
+
+  // Returns whether the filter goes on.
+  __device__ bool conclude(int step) {
+    const bool last = step + 1 == io_.steps;
+    const Occasion next{item_, io_.first_step + step + 1, step < 0};
+    if (keeps_ledger() && step >= 0) shared_.ledger.constant = M(params_, scratch()).constant();
+    crew_.meet([&] {
+      if (BlockTeam::rank() == (warp_count() > 1 ? 32 : 0)) shared_.offset = io_.resampling.offset(io_.batch, item_, stream_);
+      if constexpr (kInShared) {
+        if (!last) block_.prepare(params_, io_.batch, next);
+      }
+    });
+
+    WeightSum* const totals = few_tiles() ? shared_.totals : work_.totals + 2 * blockIdx.y;
+    if (few_tiles()) {
+      if (warp_index() == 0) place<WarpTeam>(io_, weights(set_), shared_.offset, totals);
+    } else if (crew_.rank == 0) {
+      place_in_block(io_, weights(set_), shared_.offset, totals);
+    }
+    if constexpr (!kInShared) {
+      if (crew_.rank == 0 && !last) prepare_all<M, BlockTeam>(params_, io_.batch, next, scratch());
+    }
+    share_placing(!kInShared);
+
+    const WeightSum sum = totals[0], squares = io_.needs_squares ? totals[1] : WeightSum{};
+    if (keeps_ledger()) shared_.ledger.record(io_, item_, step, sum, squares);
+    if (!sum.usable()) {
+      __syncthreads();
+      for (int tile = crew_.rank; tile < io_.num_tiles; tile += crew_.size) {
+        io_.template write_failure<BlockTeam>(item_, step, tile * kTile, tile * kTile + io_.tile_size(tile));
+      }
+      return false;
+    }
+    resample_ = io_.resamples(step, sum, squares);
+    shift_ = io_.shift(sum);
+    if (io_.mean && step >= 0) write_moments(io_, item_, step, sum, weights(set_).sums, moments(0), crew_.size - 1 - crew_.rank, crew_.size);
+    if (resample_ && !last && io_.resampling.scheme == Scheme::residual) split();
+    return true;
+  }
+
+  __device__ void share_placing(bool always_meet) {
+    if (few_tiles() && !always_meet) return __syncthreads();
+    crew_.meet();
+  }
+
+  template <class Team>
+  static __device__ void place(const SeriesIo<Real>& io, const Weights& weights, double offset, WeightSum* totals) {
+    const WeightSum sum = weights.place<Team>(io.num_particles, offset);
+    if (Team::rank() == 0) totals[0] = sum;
+    if (!io.needs_squares) return;
+    const WeightSum squares = SumOverTiles<Team>(weights.sums + io.num_tiles, io.num_tiles).sum();
+    if (Team::rank() == 0) totals[1] = squares;
+  }
+
+  static __device__ __noinline__ void place_in_block(const SeriesIo<Real>& io, Weights weights, double offset, WeightSum* totals) {
+    place<BlockTeam>(io, weights, offset, totals);
+  }
+
+  // The components are dealt out to blocks or, if the tiles are few, to warps.
+  static __device__ __noinline__ void write_moments(const SeriesIo<Real>& io, uint32_t item, int step, WeightSum sum,
+                                                    const WeightSum* sums, const TileMoments* moments, int first, int blocks) {
+    const auto write = [&]<class Team>(int begin, int stride) {
+      for (int d = begin; d < io.state_size; d += stride) {
+        const Moments merged = merge_moments<Team>(sum, sums, io.num_tiles, [&](int tile) { return moments[d * io.num_tiles + tile]; });
+        if (Team::rank() == 0) io.write_moments(item, step, d, merged);
+      }
+    };
+    if (io.num_tiles > kFewTiles) return write.template operator()<BlockTeam>(first, blocks);
+    write.template operator()<WarpTeam>(first + (warp_count() - 1 - warp_index()) * blocks, blocks * warp_count());
+  }
+
+  static __device__ __noinline__ void place_residuals(Residuals residuals, int num_slots) { residuals.place<BlockTeam>(num_slots); }
+
+  __device__ void split() {
+    SCIFUSE_NO_UNROLL
+    for (int tile = crew_.rank; tile < io_.num_tiles; tile += crew_.size) split_residuals(weights(set_), residuals(), tile);
+    crew_.meet();
+    if (few_tiles() || crew_.rank == 0) place_residuals(residuals(), io_.num_particles);
+    share_placing(false);
+  }
+
+  const SeriesIo<Real>& io_;
+  const typename M::Params& params_;
+  const Workspace<Real>& work_;
+  Shared& shared_;
+  Block<M> block_;
+  Crew crew_;
+  uint32_t item_ = 0;
+  Stream stream_{};
+  int set_ = 0;
+  bool resample_ = false;
+  Real shift_ = 0;
+};
+
+// The grid is (blocks in a crew, crews).
+template <Model M>
+__global__ void __launch_bounds__(kTileThreads, tiles_per_multiprocessor<M>())
+    series_tiled(const __grid_constant__ SeriesIo<typename M::Real> io, const __grid_constant__ typename M::Params params,
+                 const __grid_constant__ Workspace<typename M::Real> work) {
+  __shared__ typename TiledSeries<M>::Shared shared;
+  shared.reduction.open();
+  await_previous_kernel();
+  TiledSeries<M> series(io, params, work, shared);
+  for (int64_t item = blockIdx.y; item < io.filters; item += gridDim.y) series.run(static_cast<uint32_t>(item));
+}
+
+}  // namespace scifuse::smc::cuda

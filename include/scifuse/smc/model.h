@@ -1,0 +1,62 @@
+// What the kernels and CPU loops ask of a model.
+#pragma once
+
+#include "scifuse/smc/weights.h"
+#include "scifuse/strided.h"
+
+namespace scifuse::smc {
+
+// Which filter and which of the call's observations to prepare for.
+struct Occasion {
+  uint32_t item;
+  int64_t step;
+  bool fresh;  // if not, the scratch still holds what was prepared for the step before
+};
+
+// A model is a view of one filter's parameters at one time, which prepare() first turns into
+// `scratch`. That work comes in independent parts, which different teams may do at once.
+//
+//   kWidth      state components held in registers, those past the state's size being zero; or 0
+//               for a state of run-time size, which stays in memory
+//   kLanes      particles that a GPU thread advances together: 1, 2 or 4
+//   transition(x, next, noise)   reads x[d], calls next.set(d, value) and noise.normals(group, z)
+//   log_likelihood(x)            less the logarithm of constant(), the factor no particle affects
+//
+// The last two are generic over the number type. Resampling copies a state's words and never looks
+// at them, so a model may keep integers, or a particle's own parameters, among its components.
+// The first particles come from a model too: one whose transition ignores x.
+template <class M>
+concept Model = requires(const typename M::Params& params, const BatchShape& batch,
+                         const Occasion& occasion, typename M::Real* scratch, const M& model) {
+  M::kWidth;
+  M::kLanes;
+  M::scratch_size(params);
+  M::parts(params, occasion);
+  M::template prepare<SoloTeam>(int{}, params, batch, occasion, scratch);
+  M(params, scratch);
+  WeightSum{model.constant()};
+};
+
+template <class M, class Team>
+SCIFUSE_INLINE void prepare_all(const typename M::Params& params, const BatchShape& batch,
+                                const Occasion& occasion, typename M::Real* scratch) {
+  SCIFUSE_NO_UNROLL
+  for (int part = 0; part < M::parts(params, occasion); ++part) {
+    M::template prepare<Team>(part, params, batch, occasion, scratch);
+  }
+}
+
+template <class M, class State, class Noise>
+SCIFUSE_INLINE auto advance(const M& model, bool predict, int state_size, const State& state,
+                            State& next, const Noise& noise) {
+  if (predict) {
+    model.transition(state, next, noise);
+  } else if constexpr (M::kWidth > 0) {
+    next = state;
+  } else {
+    for (int d = 0; d < state_size; ++d) next.set(d, state[d]);
+  }
+  return model.log_likelihood(next);
+}
+
+}  // namespace scifuse::smc

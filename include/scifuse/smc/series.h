@@ -1,0 +1,133 @@
+// What a run over a series decides between its steps, and what it records.
+#pragma once
+
+#include "scifuse/smc/io.h"
+
+namespace scifuse::smc {
+
+// The steps [first_step, first_step + steps) of a series of `length`; `time` is the first one's.
+// Functions take a step within that range, where -1 stands for the particles that it starts from.
+template <class Real>
+struct SeriesIo : Io<Real> {
+  int64_t first_step;
+  int64_t length;
+  int steps;
+  uint32_t filters;
+  double least_ess;    // a filter resamples below this
+  bool needs_squares;  // for that choice, or to report the effective sample size
+
+  double* log_total;   // [batch]: of out_log_weights
+  int64_t* failed_at;  // [batch]
+
+  // Summaries: all null, or none.
+  double* terms;   // [batch, length]
+  Real* ess;       // [batch, length]
+  Real* mean;      // [batch, length, D]
+  Real* variance;  // [batch, length, D]
+
+  // History, likewise.
+  Real* all_particles;     // [batch, length, P, D]
+  Real* all_log_weights;   // [batch, length, P]
+  int32_t* all_ancestors;  // [batch, length, P]
+  double* all_log_totals;  // [batch, length]
+
+  Strided earlier_log_likelihood;  // null at the start of a series
+  Strided earlier_failed_at;
+
+  SCIFUSE_INLINE int64_t row(uint32_t item, int step) const { return item * length + first_step + step; }
+
+  // Whether the weights after `step` are resampled. The first particles never are.
+  SCIFUSE_INLINE bool resamples(int step, const WeightSum& sum, const WeightSum& squares) const {
+    if (step < 0 && this->time == 0) return false;
+    if (!needs_squares || least_ess > this->num_particles) return least_ess > 0;
+    return sum.total * sum.total < least_ess * kWeightUnit * squares.total;
+  }
+
+  // Weights that are not resampled are lowered by this, so that they stay near zero.
+  static SCIFUSE_INLINE Real shift(const WeightSum& sum) { return static_cast<Real>(sum.exponent * kLn2); }
+
+  SCIFUSE_INLINE void write_moments(uint32_t item, int step, int d, const Moments& moments) const {
+    mean[row(item, step) * this->state_size + d] = static_cast<Real>(moments.mean);
+    variance[row(item, step) * this->state_size + d] = static_cast<Real>(moments.variance);
+  }
+
+  // The particles [begin, end) of a filter whose weights failed at `step`.
+  template <class Team>
+  SCIFUSE_COLD void write_failure(uint32_t item, int step, int begin, int end) const {
+    const int64_t P = this->num_particles, from = row(item, larger(step, 0)), to = row(item, steps);
+    const int D = this->state_size;
+    write_failed_slots<Team>(this->out_particles, this->out_log_weights, nullptr, D, item * P, begin, end);
+    for (int64_t at = from; at < to && all_particles; ++at) {
+      write_failed_slots<Team>(all_particles, all_log_weights, all_ancestors, D, at * P, begin, end);
+    }
+    if (begin > 0) return;
+    fill_with_nan<Team>(terms, from + 1, to);
+    fill_with_nan<Team>(ess, from, to);
+    fill_with_nan<Team>(mean, from * D, to * D);
+    fill_with_nan<Team>(variance, from * D, to * D);
+    fill_with_nan<Team>(all_log_totals, from, to);
+  }
+};
+
+// One filter's running log-likelihood. One thread keeps it.
+template <class Real>
+struct Ledger {
+  WeightSum constant;  // the model's, at the step being weighed
+  WeightSum logged;    // the last one whose logarithm was taken
+  double log_constant;
+  double log_likelihood;
+  double log_prior;  // the total weight that this step began with
+  double log_equal;  // that of weights which were just resampled
+  int64_t failed_at;
+
+  SCIFUSE_INLINE void open(const SeriesIo<Real>& io, uint32_t item) {
+    const bool continues = io.earlier_log_likelihood.data != nullptr;
+    log_likelihood = continues ? *io.earlier_log_likelihood.template at<double>(io.batch, item) : 0;
+    failed_at = continues ? *io.earlier_failed_at.template at<int64_t>(io.batch, item) : -1;
+    log_equal = ::log(static_cast<double>(io.num_particles)) + io.equal_log_weight;
+    logged = {0, kWeightUnit};
+ log_constant = 0;
+  }
+
+  // The last call for a filter is the one at which it fails, or else that of its last step.
+  SCIFUSE_INLINE void record(const SeriesIo<Real>& io, uint32_t item, int step, const WeightSum& sum,
+                             const WeightSum& squares) {
+    const double log_total = sum.log();
+    if (!sum.usable()) return fail(io, item, larger(step, 0), log_total);
+    if (step >= 0) {
+      if (constant.exponent != logged.exponent || constant.total != logged.total) take_logarithm();
+      const double term = log_total - log_prior + log_constant;
+      log_likelihood += term;
+      if (io.terms) {
+        io.terms[io.row(item, step)] = term;
+        io.ess[io.row(item, step)] = static_cast<Real>(sum.total * sum.total / (kWeightUnit * squares.total));
+      }
+      if (io.all_log_totals) io.all_log_totals[io.row(item, step)] = log_total;
+    }
+    log_prior = io.resamples(step, sum, squares) ? log_equal : log_total - io.shift(sum);
+ if (step == io.steps - 1) close(io, item, log_total);
+  }
+
+ private:
+ SCIFUSE_COLD void take_logarithm() {
+ logged = constant;
+ log_constant = constant.log();
+}
+
+ SCIFUSE_COLD void fail(const SeriesIo<Real>& io, uint32_t item, int step, double term) {
+    if (io.terms && step < io.steps) io.terms[io.row(item, step)] = term;
+    if (failed_at < 0) {
+      failed_at = int64_t{io.time} + step;
+      log_likelihood = term;
+    }
+    close(io, item, quiet_nan<double>());
+  }
+
+  SCIFUSE_INLINE void close(const SeriesIo<Real>& io, uint32_t item, double log_total) const {
+    io.log_likelihood[item] = log_likelihood;
+    io.failed_at[item] = failed_at;
+    io.log_total[item] = log_total;
+  }
+};
+
+}  // namespace scifuse::smc

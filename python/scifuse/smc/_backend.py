@@ -1,0 +1,65 @@
+"""Where a call runs and in which type. This is NumPy's; torch's is in `_torch.py`."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from scifuse import _core
+from scifuse._adapters import first_tensor
+from scifuse._adapters import numpy as numpy_adapter
+from scifuse.smc._inputs import Input, real_type, split_key
+from scifuse.smc._linear_gaussian import LinearGaussian
+
+
+class Backend:
+    """Its `step`, `resample` and `filter` take the arguments of `_core`'s, less the first."""
+
+    step: Any = functools.partial(_core.smc_step, numpy_adapter.HOST)
+    resample: Any = functools.partial(_core.smc_resample, numpy_adapter.HOST)
+    filter: Any = functools.partial(_core.smc_filter, numpy_adapter.HOST)
+
+    def __init__(self, real: str, device: Any) -> None:
+        self.real = real
+        self.index = numpy_adapter.cuda_index(device)
+
+    def put(self, given: Input | None, dtype: str | None = None) -> Any:
+        """An input as the core takes it."""
+        if given is None:
+            return None
+        array, dtype = given.array, dtype or self.real
+        if isinstance(array, _core.DeviceArray):
+            if (array.index, array.dtype) == (self.index, dtype):
+                return array
+            array = numpy_adapter.download(array)
+        array = numpy_adapter.cast(array, dtype)
+        return array if self.index is None else numpy_adapter.upload(array, self.index)
+
+    def parameters(self, model: LinearGaussian) -> tuple[Any, ...]:
+        slot = (self.real, self.index)
+        if slot not in model._converted:
+            model._converted[slot] = tuple(map(self.put, model._inputs))
+        converted: tuple[Any, ...] = model._converted[slot]
+        return converted
+
+    def key(self, key: Any) -> tuple[Any, int]:
+        return split_key(np.random.randint(2**63) if key is None else key)
+
+    def is_capturing(self) -> bool:
+        return False
+
+
+def choose(values: Iterable[Any], inputs: Iterable[Input | None], device: Any, dtype: Any) -> Backend:
+    """torch's if any of `values` is a tensor. `inputs` decide the type, unless `dtype` does."""
+    like = first_tensor(values)
+    if like is None:
+        return Backend(real_type(inputs, dtype), device)
+    import scifuse.smc._torch as on_torch
+
+    return on_torch.TorchBackend(like, inputs, device, dtype)
+
+
+def fetch(array: Any) -> Any:
+    """An output of the core as its caller's kind of array."""
+    return numpy_adapter.download(array) if type(array) is _core.DeviceArray else array

@@ -1,0 +1,228 @@
+"""A whole series in one call."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from scifuse._adapters import library_of
+from scifuse.smc import _statistics
+from scifuse.smc._backend import Backend, choose, fetch
+from scifuse.smc._inputs import Input, integer, read, text
+from scifuse.smc._linear_gaussian import NAMES, LinearGaussian, check_model
+from scifuse.smc._result import OUTPUTS, FilterResult, History
+
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("key", "replicates", "device", "dtype")),
+    **{"scheme": "systematic", "ess_threshold": 0.5, "keep": "summaries"},
+    **{"first_filter": 0, "common_noise": False},
+}
+# Covariances and quantiles see about this many numbers of the history at a time.
+_PIECE = 1 << 22
+
+
+def filter(
+    model: LinearGaussian,
+    observations: Any,
+    *,
+    num_particles: int | None = None,
+    key: Any = None,
+    inputs: Any = None,
+    scheme: str | None = None,
+    ess_threshold: float | None = None,
+    keep: str | None = None,
+    covariance: bool = False,
+    quantiles: Any = None,
+    replicates: int | None = None,
+    start: FilterResult | None = None,
+    progress: bool = False,
+    first_filter: int | None = None,
+    common_noise: bool | None = None,
+    device: Any = None,
+    dtype: Any = None,
+) -> FilterResult:
+    """Runs a bootstrap particle filter over a series.
+
+    Leading axes of the observations, inputs and parameters are batches of independent filters, and
+    broadcast as in NumPy.
+
+    Args:
+        model: The state-space model.
+        observations: `[..., T, O]`, or `[T]` or a scalar if O is 1. NaN marks what is missing.
+        num_particles: For each filter. Required, unless there is a `start`.
+        key: An integer, or a tensor of one. By default it is drawn from the generator of torch, for
+            tensors, or of NumPy.
+        inputs: `[..., T, U]`, or `[T]` if U is 1: a row for each observation, if the model has `B`.
+        scheme: "systematic" (the default), "stratified", "multinomial" or "residual".
+        ess_threshold: A filter resamples when its effective sample size falls below this share of
+            its particles: 0.5 by default, 1 for always and 0 for never.
+        keep: "likelihood"; "summaries" (the default), which adds each step's likelihood term, mean,
+            variance and effective sample size; or "history", which adds every particle.
+        covariance: Also computes each step's covariance matrix.
+        quantiles: Levels between 0 and 1, at which to compute each step's quantiles.
+        replicates: Repeats the whole batch with other noise, along a new first axis.
+        start: An earlier result to go on from, with the same bits as one long run. Its key and its
+            other options are the defaults.
+        progress: Shows a progress bar. It needs tqdm.
+        first_filter, common_noise, device, dtype: As for `step`.
+    """
+    check_model(model)
+    if start is not None and not isinstance(start, FilterResult):
+        raise TypeError(f"start is a {type(start).__name__}; expected the result of smc.filter")
+    given = {
+        **{"key": key, "replicates": replicates, "device": device, "dtype": dtype, "scheme": scheme},
+        **{"ess_threshold": ess_threshold, "keep": keep},
+        **{"first_filter": first_filter, "common_noise": common_noise},
+    }
+    inherited = _DEFAULTS if start is None else start._settings
+    settings = inherited | {name: value for name, value in given.items() if value is not None}
+    series = _as_series("observations", observations, model.C, -2, "O")
+    controls = None if inputs is None else _as_series("inputs", inputs, model.B, -1, "U")
+
+    earlier = None if start is None else start._start()
+    values = (observations, inputs, earlier and earlier[0].array, *model._arrays, settings["key"])
+    backend = choose(values, (series, controls, *model._inputs), settings["device"], settings["dtype"])
+    key_array, number = backend.key(settings["key"])
+    settings["key"] = number if key_array is None else key_array
+    settings["dtype"] = backend.real
+    count = _particle_count(num_particles, earlier, replicates, inherited["replicates"])
+    levels = None if quantiles is None else _levels(quantiles)
+
+    run = _Run(model, backend, settings, count, (key_array, number))
+    with _progress_bar(series.array.shape[-2]) if progress else contextlib.nullcontext() as run.progress:
+        if covariance or levels is not None:
+            result = _with_statistics(run, series, controls, start, bool(covariance), levels)
+        else:
+            result = run(series, controls, earlier, 0 if start is None else start.t, settings["keep"])
+    if backend.is_capturing():  # so that each replay of the graph refreshes them
+        _ = result.log_weights, result.history
+    return result
+
+
+class _Run:
+    """Calls the core, for the whole series or for a piece of it."""
+
+    progress: Callable[[int], Any] | None
+
+    def __init__(self, model: LinearGaussian, backend: Backend, settings: dict[str, Any], count: int, key: tuple[Any, int]) -> None:
+        self.model, self.backend, self.settings, self.count, self.key = model, backend, settings, count, key
+        if not isinstance(settings["ess_threshold"], int | float | numbers.Real):
+            raise TypeError(f"ess_threshold is {settings['ess_threshold']!r}; expected a number")
+
+    def __call__(self, series: Input, controls: Input | None, earlier: list[Input] | None, t: int, keep: str) -> FilterResult:
+        model, settings, put = self.model, self.settings, self.backend.put
+        start = earlier and (put(earlier[0]), put(earlier[1]), put(earlier[2], "float64"), put(earlier[3], "int64"))
+        replicates = None if start else settings["replicates"]
+        outputs = self.backend.filter(
+            (put(series), put(controls)),
+            self.backend.parameters(model),
+            start,
+            self.key[0],
+            (self.key[1], integer("t", t), integer("first_filter", settings["first_filter"]), bool(settings["common_noise"])),
+            sum([1 << NAMES.index(name) for name in set(model.time_varying)]),
+            bool(model.starts_before_data),
+            self.count,
+            None if replicates is None else integer("replicates", replicates),
+            text("scheme", settings["scheme"]),
+            float(settings["ess_threshold"]),
+            text("keep", keep),
+            self.progress,
+        )
+        return FilterResult(dict(zip(OUTPUTS, outputs, strict=False)), settings, t + series.array.shape[-2])
+
+
+def _as_series(name: str, value: Any, matrix: Any, axis: int, letter: str) -> Input:
+    """`value` with an axis of components, of which `matrix` gives the number."""
+    given = read(name, value)
+    shape = tuple(given.array.shape)
+    size = matrix.shape[axis] if matrix is not None and matrix.ndim >= 2 else 1
+    if size == 1 and len(shape) < 2:
+        return given._replace(array=given.array.reshape(math.prod(shape), 1))
+    if len(shape) < 2:
+        raise ValueError(
+            f"{name} has shape {shape}, which could be one row, {(1, *shape)}, or a series of single "
+            f"values, {(*shape, 1)}; expected [..., T, {letter}] with {letter} = {size}"
+        )
+    if size == 1 and shape[-1] != 1 and matrix is not None:
+        raise ValueError(
+            f"{name} has shape {shape}, which could be {shape[-2]} rows of {shape[-1]} components, or "
+            f"series of {shape[-1]} single values; the model has {letter} = 1, so for those pass "
+            f"{name}[..., None], of shape {(*shape, 1)}"
+        )
+    return given
+
+
+def _particle_count(num_particles: Any, earlier: list[Input] | None, replicates: Any, earlier_replicates: Any) -> int:
+    if earlier is None:
+        if num_particles is None:
+            raise TypeError("num_particles is required, unless there is a start")
+        return integer("num_particles", num_particles)
+    shape = tuple(earlier[0].array.shape)
+    if num_particles is not None and shape[-2:-1] != (num_particles,):
+        raise ValueError(f"num_particles is {num_particles}, but start.particles has shape {shape}")
+    if replicates not in (None, earlier_replicates):
+        raise ValueError(f"replicates is {replicates}, but start has {earlier_replicates}")
+    return 0
+
+
+def _levels(quantiles: Any) -> list[float]:
+    levels: list[float] = np.ravel(read("quantiles", quantiles).array.tolist()).tolist()
+    if not levels or not all(0 <= level <= 1 for level in levels):
+        raise ValueError(f"quantiles is {quantiles!r}; expected levels between 0 and 1")
+    return levels
+
+
+@contextlib.contextmanager
+def _progress_bar(length: int) -> Iterator[Callable[[int], Any]]:
+    from tqdm.auto import tqdm
+
+    with tqdm(total=length, unit="step") as bar:
+        yield bar.update
+
+
+def _with_statistics(run: _Run, series: Input, controls: Input | None, start: FilterResult | None,
+                     covariance: bool, levels: list[float] | None) -> FilterResult:
+    """Unless the history is kept anyway, the series runs in pieces, and only one piece's is."""
+    keep, length = run.settings["keep"], series.array.shape[-2]
+    earlier, t = (None, 0) if start is None else (start._start(), start.t)
+    kept = OUTPUTS[5:9] if keep == "summaries" else ()
+    parts: dict[str, list[Any]] = {name: [] for name in kept}
+
+    def add(history: History) -> None:
+        if covariance:
+            parts.setdefault("covariance", []).append(_statistics.covariance(*history[:2]))
+        if levels is not None:
+            parts.setdefault("quantiles", []).append(_statistics.quantiles(*history[:2], levels))
+
+    def rows(given: Input | None, begin: int, end: int | None) -> Any:
+        return given and given._replace(array=given.array[..., begin:end, :])
+
+    def piece_length(result: FilterResult) -> int:
+        return max(1, _PIECE // max(1, math.prod(result._outputs["particles"].shape)))
+
+    if keep not in ("likelihood", "summaries"):
+        result = run(series, controls, earlier, t, keep)
+        assert result.history is not None
+        particles, log_weights, _ = result.history
+        for begin in range(0, max(length, 1), piece_length(result)):
+            piece = slice(begin, begin + piece_length(result))
+            add(History(particles[..., piece, :, :], log_weights[..., piece, :], None))
+    else:
+        if controls is not None and controls.array.shape[-2] != length:
+            run(series, controls, earlier, t, keep)  # which names the fault
+        begin, end = 0, 1
+        while begin < max(length, 1):
+            result = run(rows(series, begin, end), rows(controls, begin, end), earlier, t + begin, "history")
+            add(result._history())  # type: ignore[arg-type]
+            for name in kept:
+                parts[name].append(fetch(result._outputs[name]))
+            earlier, begin, end = result._start(), end, end + piece_length(result)
+        result._outputs = {name: result._outputs[name] for name in OUTPUTS[:5]}
+
+    time_axis = len(result._outputs["log_total"].shape)
+    for name, arrays in parts.items():
+        result._outputs[name] = library_of(arrays[0]).xp.concatenate(arrays, axis=time_axis)
+    return result

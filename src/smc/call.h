@@ -1,0 +1,110 @@
+// What the plan, the CPU loops and the CUDA launchers have in common.
+#pragma once
+
+#include "runtime/arena.h"
+#include "scifuse/smc.h"
+#include "scifuse/smc/cuda/shape.h"
+#include "scifuse/smc/linear_gaussian.h"
+
+namespace scifuse::smc {
+
+// Calls body.template operator()<M>() with the built-in model of that width.
+template <class Real, class Body>
+auto with_model(int width, Body body) {
+  switch (width) {
+    case 2:
+      return body.template operator()<LinearGaussian<Real, 2>>();
+    case 4:
+      return body.template operator()<LinearGaussian<Real, 4>>();
+    case 8:
+      return body.template operator()<LinearGaussian<Real, 8>>();
+    case 16:
+      return body.template operator()<LinearGaussian<Real, 16>>();
+    default:
+      return body.template operator()<LinearGaussian<Real, 0>>();
+  }
+}
+
+template <class Body>
+auto with_real(DType type, Body body) {
+  return type == DType::float32 ? body.template operator()<float>() : body.template operator()<double>();
+}
+
+inline constexpr int64_t kMostBlocks = int64_t{1} << 30;  // in one launch
+
+inline bool on_cuda(const Plan& plan) { return plan.device.compute_capability > 0; }
+
+// What sets the size of the workspace. Resampling alone has a state of size 0.
+struct Job {
+  int state_size = 0;
+  int observation_size = 0;
+  Scheme scheme = Scheme::systematic;
+  bool series = false;
+  bool summaries = false;
+
+  LinearGaussianParams sizes() const { return {.state_size = state_size, .observation_size = observation_size}; }
+};
+
+Job job_of(const StepArgs& args);
+Job job_of(const ResampleArgs& args);
+Job job_of(const FilterArgs& args);
+
+// On the CPU's resident path each thread has a workspace of one place, so they share no cache line.
+inline int64_t workspaces(const Plan& plan) { return !on_cuda(plan) && plan.path == Path::resident ? plan.filters_at_once : 1; }
+
+template <class Real>
+Workspace<Real> lay_out(Arena& arena, const Plan& plan, const Job& job) {
+  const bool cuda = on_cuda(plan), wide = plan.model_width == 0;
+  Workspace<Real> work{};
+  if (cuda && plan.path == Path::resident) return work;
+  const int64_t places = plan.filters_at_once / workspaces(plan), tiles = ceil_div(plan.num_particles, kTile);
+  if (wide || !cuda) {
+    work.scratch_pitch = round_up(with_model<Real>(plan.model_width, [&]<class M>() { return M::scratch_size(job.sizes()); }), 32);
+  }
+  work.particle_pitch = round_up(plan.num_particles, cuda ? kItems * tile_threads(plan.num_particles) : kPadding);
+  work.state_pitch = cuda || wide ? job.state_size : plan.model_width;
+  work.sets = (job.series ? 2 : 1) + (job.scheme == Scheme::residual ? 2 : 0);
+  work.state_sets = job.series && !cuda ? 2 : 1;
+
+  const int64_t particles = places * work.particle_pitch;
+  work.scratch = arena.take<Real>(places * work.scratch_pitch);
+  work.states = arena.take<Real>(particles * work.state_sets * work.state_pitch);
+  work.log_weights = arena.take<Real>(job.series && !cuda ? particles : 0);
+  work.ledgers = arena.take<Ledger<Real>>(job.series && !cuda ? places : 0);
+  work.cumulative = arena.take<double>(particles * work.sets);
+  work.sums = arena.take<WeightSum>(places * work.sets * 2 * tiles);
+  work.slots = arena.take<TileSlots>(places * work.sets * tiles);
+  work.moments = arena.take<TileMoments>(job.summaries ? places * 2 * job.state_size * tiles : 0);
+  work.totals = arena.take<WeightSum>(places * 2);
+  work.arrivals = arena.take<unsigned>(job.series && cuda ? places * work.kArrivalPitch : 0);
+  return work;
+}
+
+// `IoType` is a StepIo or a SeriesIo.
+template <template <class> class IoType, class Real>
+struct Call {
+  const Plan& plan;
+  Job job;
+  Device device;
+  const Resources& resources;
+  IoType<Real> io{};
+  LinearGaussianParams params{};
+
+  Workspace<Real> workspace(int index = 0) const {
+    const std::size_t bytes = plan.workspace_bytes / workspaces(plan);
+    Arena arena(static_cast<std::byte*>(resources.workspace) + index * bytes);
+    return lay_out<Real>(arena, plan, job);
+  }
+};
+
+template <Isa, class Real>
+void run_on_cpu(const Call<StepIo, Real>& call);
+template <Isa, class Real>
+void run_on_cpu(const Call<SeriesIo, Real>& call);
+
+template <class Real>
+void run_on_cuda(const Call<StepIo, Real>& call);
+template <class Real>
+void run_on_cuda(const Call<SeriesIo, Real>& call);
+
+}  // namespace scifuse::smc

@@ -1,0 +1,61 @@
+// Shares filters and their tiles among the CPU's threads.
+#pragma once
+
+#include "runtime/isa.h"
+#include "runtime/threads.h"
+#include "smc/call.h"
+
+namespace scifuse::smc::cpu {
+
+// Filters that are worked on together, each in its place of a workspace.
+template <class Real>
+struct Round {
+  const Workspace<Real>& work;
+  uint32_t first_item;
+  int64_t places;
+  int threads;
+  bool on_calling_thread;
+
+  // Calls body(place, item).
+  template <class Body>
+  void for_each_filter(const Body& body) const {
+    for_each_tile(1, [&](uint32_t place, uint32_t item, int, bool) { body(place, item); });
+  }
+
+  // Calls body(place, item, tile, whether this is the calling thread).
+  template <class Body>
+  void for_each_tile(int tiles, const Body& body) const {
+    if (threads == 1 && places == 1) {
+      for (int tile = 0; tile < tiles; ++tile) body(0, first_item, tile, on_calling_thread);
+      return;
+    }
+    parallel_for(places * tiles, threads, [&](int64_t task, int thread) {
+      const auto place = static_cast<uint32_t>(task / tiles);
+      body(place, first_item + place, static_cast<int>(task % tiles), thread == 0);
+    });
+  }
+};
+
+// On the resident path a round is one filter, and the threads run rounds side by side.
+template <template <class> class IoType, class Real, class Body>
+void for_each_round(const Call<IoType, Real>& call, const Body& body) {
+  const Plan& plan = call.plan;
+  const int64_t filters = plan.batch.count();
+  if (plan.path == Path::tiled) {
+    const Workspace<Real> work = call.workspace();
+    for (int64_t first = 0; first < filters; first += plan.filters_at_once) {
+      body(Round<Real>{work, static_cast<uint32_t>(first), smaller(plan.filters_at_once, filters - first), plan.device.threads, true});
+    }
+    return;
+  }
+  // Tiny filters are claimed about a tile's worth at a time.
+  const int64_t share = std::clamp<int64_t>(filters / (8 * plan.filters_at_once), 1, larger(kTile / (plan.num_particles + 64), 1));
+  parallel_for(ceil_div(filters, share), static_cast<int>(plan.filters_at_once), [&](int64_t task, int thread) {
+    const Workspace<Real> work = call.workspace(thread);
+    for (int64_t item = task * share; item < smaller((task + 1) * share, filters); ++item) {
+      body(Round<Real>{work, static_cast<uint32_t>(item), 1, 1, thread == 0});
+    }
+  });
+}
+
+}  // namespace scifuse::smc::cpu

@@ -1,0 +1,165 @@
+// A range of a series on the CPU. States and weights alternate between two sets of the workspace.
+#include <atomic>
+#include <numeric>
+
+#include "scifuse/smc/cpu/advance.h"
+#include "scifuse/smc/cpu/ancestors.h"
+#include "scifuse/smc/cpu/weigh.h"
+#include "smc/cpu/schedule.h"
+
+namespace scifuse::smc {
+namespace {
+
+using cpu::Round;
+using cpu::Rows;
+
+struct Interruption {
+  const std::function<bool()>& asked;
+  std::atomic<bool> happened{false};
+
+  bool check(bool on_calling_thread) {
+    if (on_calling_thread && asked && !happened && asked()) happened = true;
+    return happened.load(std::memory_order_relaxed);
+  }
+};
+
+template <class M, class Real = typename M::Real>
+struct Series {
+  const SeriesIo<Real>& io;
+  const LinearGaussianParams& params;
+  const Round<Real>& round;
+  Interruption& interruption;
+  const Workspace<Real>& work = round.work;
+  int step = -1;
+
+  void run() {
+    for (; step < io.steps; ++step) {
+      for_live_tiles([&](uint32_t place, uint32_t item, int tile) { weigh(place, item, tile); });
+      if (interruption.check(false)) return;
+      round.for_each_filter([&](uint32_t place, uint32_t item) {
+        if (step < 0 || sum(place).usable()) conclude(place, item);
+      });
+      if (io.resampling.scheme == Scheme::residual && step + 1 < io.steps) split();
+    }
+    step = io.steps - 1;
+    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) {
+      if (sum(place).usable()) write_tile(place, item, tile, io.out_particles, io.out_log_weights, item);
+    });
+  }
+
+  template <class Body>
+  void for_live_tiles(const Body& body) const {
+    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool on_calling_thread) {
+      if ((step < 0 || sum(place).usable()) && !interruption.check(on_calling_thread)) body(place, item, tile);
+    });
+  }
+
+  Real* scratch(uint32_t place) const { return work.scratch + place * work.scratch_pitch; }
+  Real* log_weights(uint32_t place, int first) const { return work.log_weights + int64_t{place} * work.particle_pitch + first; }
+  WeightSum& sum(uint32_t place) const { return work.totals[2 * int64_t{place}]; }
+  WeightSum& squares(uint32_t place) const { return work.totals[2 * int64_t{place} + 1]; }
+  TileMoments* moments(uint32_t place, int d) const { return work.moments + (int64_t{place} * io.state_size + d) * io.num_tiles; }
+
+  Stream stream(uint32_t item, int at) const {
+    Stream found = io.stream(item);
+    found.time += at;
+    return found;
+  }
+
+  Rows<Real> states_after(uint32_t place, uint32_t item, int at) const {
+    if (at >= 0) return {work.states_at(place, at & 1), work.state_pitch, 1, work.state_pitch};
+    return {io.particles.template at<Real>(io.batch, item), io.particles.stride[0], io.particles.stride[1], io.state_size};
+  }
+
+  void write_tile(uint32_t place, uint32_t item, int tile, Real* particles, Real* weights, int64_t row) const {
+    const int first = tile * kTile, count = io.tile_size(tile);
+    const int64_t at = row * io.num_particles + first;
+    const Rows<Real> states = states_after(place, item, step);
+    if (step >= 0 || io.particles.data != particles) states.template copy<M::kWidth>(first, count, particles + at * io.state_size, io.state_size);
+    std::copy_n(log_weights(place, first), count, weights + at);
+  }
+
+  void advance(uint32_t place, uint32_t item, int tile, Real* to) const {
+    const int first = tile * kTile, count = io.tile_size(tile);
+    Real* const own = log_weights(place, first);
+    Rows<Real> from = states_after(place, item, step - 1);
+    alignas(64) cpu::TileAncestors ancestors;
+    if (io.resamples(step - 1, sum(place), squares(place))) {
+      cpu::find_ancestors<CompiledArch>(io, item, stream(item, step - 1), work.weights(io, place, (step - 1) & 1),
+                                        work.residuals(io, place), first, count, ancestors);
+      from.index = ancestors;
+      const Real equal = io.equal_log_weight;
+      std::fill_n(own, count, equal);
+    } else {
+      from.data += first * from.row_stride;
+      const Real shift = io.shift(sum(place));
+      std::transform(own, own + count, own, [=](Real log_weight) { return log_weight - shift; });
+      if (io.all_ancestors) std::iota(ancestors, ancestors + count, first);
+    }
+    cpu::advance_tile<CompiledArch>(M(params, scratch(place)), {io.predict || step > 0, stream(item, step), first, count, io.state_size, from, {}, to, own});
+    if (!io.all_particles) return;
+    write_tile(place, item, tile, io.all_particles, io.all_log_weights, io.row(item, step));
+    std::copy_n(ancestors, count, io.all_ancestors + io.row(item, step) * io.num_particles + first);
+  }
+
+  void weigh(uint32_t place, uint32_t item, int tile) const {
+    const int first = tile * kTile, count = io.tile_size(tile);
+    Real* const own = log_weights(place, first);
+    Real* const states = work.states_at(place, step & 1) + int64_t{first} * work.state_pitch;
+    if (step < 0) {
+      cpu::load_log_weights<CompiledArch>(io, item, tile, own);
+    } else {
+      advance(place, item, tile, states);
+    }
+    const Weights weights = work.weights(io, place, step & 1);
+    const auto weighed = cpu::weigh_tile<CompiledArch>(own, count, weights.cumulative + first);
+    weights.sums[tile] = weighed.sum;
+    weights.sums[io.num_tiles + tile] = weighed.squares;
+    if (!io.mean || step < 0) return;
+    cpu::sum_moments<CompiledArch, M::kWidth>(weighed.scale, own, states, count, io.state_size, moments(place, 0) + tile, io.num_tiles);
+  }
+
+  void conclude(uint32_t place, uint32_t item) const {
+    const Weights weights = work.weights(io, place, step & 1);
+    Ledger<Real>& ledger = work.ledgers[place];
+    if (step < 0) {
+      ledger.open(io, item);
+    } else {
+      ledger.constant = M(params, scratch(place)).constant();
+    }
+    sum(place) = weights.place<SoloTeam>(io.num_particles, io.resampling.offset(io.batch, item, stream(item, step)));
+    squares(place) = io.needs_squares ? SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum() : WeightSum{};
+    ledger.record(io, item, step, sum(place), squares(place));
+    if (!sum(place).usable()) return io.template write_failure<SoloTeam>(item, step, 0, io.num_particles);
+
+    for (int d = 0; d < io.state_size && io.mean && step >= 0; ++d) {
+      io.write_moments(item, step, d, merge_moments<SoloTeam>(sum(place), weights.sums, io.num_tiles, [&](int tile) { return moments(place, d)[tile]; }));
+    }
+    if (step + 1 < io.steps) prepare_all<M, SoloTeam>(params, io.batch, {item, io.first_step + step + 1, step < 0}, scratch(place));
+  }
+
+  void split() const {
+    const auto resamples = [&](uint32_t place) { return sum(place).usable() && io.resamples(step, sum(place), squares(place)); };
+    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t, int tile, bool) {
+      if (resamples(place)) cpu::split_residuals<CompiledArch>(work.weights(io, place, step & 1), work.residuals(io, place), tile);
+    });
+    round.for_each_filter([&](uint32_t place, uint32_t) {
+      if (resamples(place)) work.residuals(io, place).template place<SoloTeam>(io.num_particles);
+    });
+  }
+};
+
+}  // namespace
+
+template <Isa, class Real>
+void run_on_cpu(const Call<SeriesIo, Real>& call) {
+  Interruption interruption{call.resources.interrupted};
+  with_model<Real>(call.plan.model_width, [&]<class M>() {
+    cpu::for_each_round(call, [&](const Round<Real>& round) { Series<M>{call.io, call.params, round, interruption}.run(); });
+  });
+}
+
+template void run_on_cpu<Isa::SCIFUSE_ISA>(const Call<SeriesIo, float>&);
+template void run_on_cpu<Isa::SCIFUSE_ISA>(const Call<SeriesIo, double>&);
+
+}  // namespace scifuse::smc

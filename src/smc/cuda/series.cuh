@@ -1,0 +1,40 @@
+// Launches a range of a series. Each type has its own file, so that they build side by side.
+#pragma once
+
+#include "runtime/launch.h"
+#include "scifuse/smc/cuda/series_resident.cuh"
+#include "scifuse/smc/cuda/series_tiled.cuh"
+#include "smc/call.h"
+
+namespace scifuse::smc {
+
+template <class M, class Real>
+void launch_series(const Call<SeriesIo, Real>& call) {
+  using scifuse::cuda::launch;
+  const auto& [plan, job, device, resources, io, params] = call;
+  const scifuse::cuda::Queue queue{device, plan.device, resources.stream};
+  const int summarised = job.summaries ? job.state_size : 0;
+  if constexpr (M::kWidth > 0) {
+    if (plan.path == Path::resident) {
+      const int threads = threads_for(io.num_particles);
+      const int bytes = SharedLayout<M>(params, kResidentSeries, threads).bytes(threads, summarised);
+      const auto rows = static_cast<int>(ceil_div(plan.batch.count(), kMostBlocks));
+      return launch<cuda::series_resident<M>>(queue, {ceil_div(plan.batch.count(), rows), threads, bytes, 1, rows}, io, params);
+    }
+  }
+  const Workspace<Real> work = call.workspace();
+  const int threads = tile_threads(io.num_particles), crews = static_cast<int>(plan.filters_at_once);
+  const int bytes = SharedLayout<M>(params, kTiledSeries, threads).bytes(threads, summarised);
+  const bool together = plan.blocks_per_filter > 1;
+  if (together) {
+    scifuse::cuda::check(cudaMemsetAsync(work.arrivals, 0, sizeof(unsigned) * crews * work.kArrivalPitch, static_cast<cudaStream_t>(resources.stream)), "clear memory");
+  }
+  launch<cuda::series_tiled<M>>(queue, {plan.blocks_per_filter, threads, bytes, 1, crews, together}, io, params, work);
+}
+
+template <class Real>
+void run_on_cuda(const Call<SeriesIo, Real>& call) {
+  with_model<Real>(call.plan.model_width, [&]<class M>() { launch_series<M>(call); });
+}
+
+}  // namespace scifuse::smc

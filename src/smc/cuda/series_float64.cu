@@ -1,0 +1,3 @@
+#include "smc/cuda/series.cuh"
+
+template void scifuse::smc::run_on_cuda(const Call<SeriesIo, double>&);
