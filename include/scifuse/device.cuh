@@ -11,6 +11,10 @@ __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % 32); 
 __device__ inline int warp_index() { return static_cast<int>(threadIdx.x / 32); }
 __device__ inline int warp_count() { return static_cast<int>(blockDim.x / 32); }
 
+// Passing through a shuffle tells the compiler that the whole warp shares it, so that branches on it
+// need no reconvergence and what follows from it can use the warp's own registers.
+__device__ inline int uniform_warp_index() { return __shfl_sync(kFullWarp, warp_index(), 0); }
+
 // N values that move as one access, or as several of 16 bytes.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
@@ -32,12 +36,8 @@ __device__ inline uint32_t shared_address(const void* shared) {
 // `Bytes` is 4, 8 or 16; zeros are written unless `read`. It is complete after await_copies().
 template <int Bytes>
 __device__ void copy_async(void* shared, const void* global, bool read = true) {
-  const uint32_t address = shared_address(shared), size = read ? Bytes : 0;
-  if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(size));
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(global), "n"(Bytes), "r"(size));
-  }
+  // Through L1, or a gather of one heavy particle would send every read to the same line of L2.
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)), "l"(global), "n"(Bytes), "r"(read ? Bytes : 0));
 }
 
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -55,6 +55,17 @@ __device__ inline void prefetch_to_l1(const void* global) {
 
 __device__ inline void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// By a whole warp, to L2.
+__device__ inline void prefetch_range(const void* global, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (lane_index() == 0 && is_aligned(global, 16) && bytes >= 16) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes & ~15U));
+  }
+#else
+  for (unsigned k = 64 * lane_index(); k < bytes; k += 64 * 32) prefetch_to_l2(static_cast<const char*>(global) + k);
+#endif
 }
 
 }  // namespace scifuse

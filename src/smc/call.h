@@ -34,6 +34,16 @@ inline constexpr int64_t kMostBlocks = int64_t{1} << 30;  // in one launch
 
 inline bool on_cuda(const Plan& plan) { return plan.device.compute_capability > 0; }
 
+// How many blocks of a kernel the whole device is sure to hold. `threads` are those with particles.
+template <class M>
+int blocks_at_once(const DeviceProperties& device, Holding holding, int threads, int dynamic_bytes) {
+  constexpr int kReservedBytes = 1024, kMostResidentBlocks = 16;
+  const int by_memory = (device.shared_bytes_per_block + kReservedBytes) / (dynamic_bytes + kStaticSharedBytes + kReservedBytes);
+  
+  const int warps = blocks_per_multiprocessor<M>(holding) * (kTileThreads + holding.extra_threads) / 32;
+  return device.multiprocessors * std::min({by_memory, warps * 32 / (threads + holding.extra_threads), kMostResidentBlocks});
+}
+
 // What sets the size of the workspace. Resampling alone has a state of size 0.
 struct Job {
   int state_size = 0;
@@ -66,7 +76,9 @@ Workspace<Real> lay_out(Arena& arena, const Plan& plan, const Job& job) {
   work.sets = (job.series ? 2 : 1) + (job.scheme == Scheme::residual ? 2 : 0);
   work.state_sets = job.series && !cuda ? 2 : 1;
 
-  const int64_t particles = places * work.particle_pitch;
+  // A GPU's step predicts a state that fits its registers again rather than store it.
+  const bool repeats = cuda && !wide && !job.series;
+  const int64_t particles = repeats ? 0 : places * work.particle_pitch;
   work.scratch = arena.take<Real>(places * work.scratch_pitch);
   work.states = arena.take<Real>(particles * work.state_sets * work.state_pitch);
   work.log_weights = arena.take<Real>(job.series && !cuda ? particles : 0);

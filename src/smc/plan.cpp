@@ -45,30 +45,24 @@ class Planner {
       measure(on_cuda(plan_) ? kMostBlocks / tiles_ : plan_.device.threads);
       return;
     }
-    const int64_t most = std::clamp<int64_t>(kRoundBytes / bytes_per_filter(), 1, kMostBlocks / most_tiles_);
+    const int64_t most = std::clamp<int64_t>(kRoundBytes / bytes_per_filter(), 1, kMostBlocks / (2 * most_tiles_));
     measure(on_cuda(plan_) && job_.series ? choose_crews(most) : most);
   }
 
  private:
-  int shared_bytes(Holding holding, int threads) const {
-    return kStaticSharedBytes + with_model<Real>(plan_.model_width, [&]<class M>() {
-             return SharedLayout<M>(job_.sizes(), holding, threads).bytes(threads, job_.summaries ? job_.state_size : 0);
-           });
+  int dynamic_bytes(Holding holding) const {
+    const int threads = tile_threads(plan_.num_particles);
+    return with_model<Real>(plan_.model_width, [&]<class M>() {
+      return SharedLayout<M>(job_.sizes(), holding, threads).bytes(threads, job_.summaries ? job_.state_size : 0);
+    });
   }
-  bool fits(Holding holding, int threads) const { return shared_bytes(holding, threads) <= plan_.device.shared_bytes_per_block; }
-  int tiles_per_multiprocessor() const {
-    return with_model<Real>(plan_.model_width, []<class M>() { return smc::tiles_per_multiprocessor<M>(); });
-  }
+  bool fits(Holding holding) const { return kStaticSharedBytes + dynamic_bytes(holding) <= plan_.device.shared_bytes_per_block; }
 
   void choose_for_cuda() {
-    const int threads = tile_threads(plan_.num_particles);
-    if (job_.observation_size > kMaxResidentObservation || !fits(kResidentStep, threads)) plan_.model_width = 0;
-    bool resident = plan_.model_width > 0 && job_.scheme == Scheme::systematic && prefer_ != Path::tiled;
-    if (job_.series) {
-      resident = resident && tiles_ <= tiles_per_multiprocessor() && fits(kResidentSeries, threads_for(plan_.num_particles));
-    } else {
-      resident = resident && tiles_ <= (plan_.device.compute_capability == 90 ? kMaxClusterTiles : 1);
-    }
+    if (job_.observation_size > kMaxResidentObservation || !fits(kStep)) plan_.model_width = 0;
+    const int most_tiles = plan_.device.compute_capability == 90 ? kMaxClusterTiles : 1;
+    const bool resident = plan_.model_width > 0 && job_.scheme == Scheme::systematic && prefer_ != Path::tiled &&
+                          tiles_ <= most_tiles && (!job_.series || fits(kResidentSeries));
     plan_.path = resident ? Path::resident : Path::tiled;
   }
 
@@ -85,11 +79,9 @@ class Planner {
 
   // Every block of every crew must run at once. Returns the number of crews.
   int64_t choose_crews(int64_t most) {
-    const int threads = tile_threads(plan_.num_particles);
-    constexpr int kReservedBytes = 1024, kMostResidentBlocks = 16;
-    const int by_memory = (plan_.device.shared_bytes_per_block + kReservedBytes) / (shared_bytes(kTiledSeries, threads) + kReservedBytes);
-    const int by_registers = tiles_per_multiprocessor() * kTileThreads / threads;
-    const int capacity = plan_.device.multiprocessors * std::min({by_memory, by_registers, kMostResidentBlocks});
+    const int capacity = with_model<Real>(plan_.model_width, [&]<class M>() {
+      return blocks_at_once<M>(plan_.device, kTiledSeries, tile_threads(plan_.num_particles), dynamic_bytes(kTiledSeries));
+    });
     const auto crews_of = [&](int size) { return std::min<int64_t>({filters_, most, capacity / size}); };
     double best = infinity<double>();
     for (int size = smaller(tiles_, capacity); size > 0; --size) {

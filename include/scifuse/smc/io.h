@@ -59,6 +59,7 @@ template <class Real>
 struct StepIo : Io<Real> {
   uint32_t first_item;  // of this launch, within the batch
   bool resample;        // if not, the outputs are the weighted particles
+ int ahead;  // how many blocks run at once, and so how far ahead to prefetch
   int32_t* ancestors;   // [batch, slots]
   Strided normals;      // [P, D], or null to draw them
 

@@ -3,6 +3,10 @@
 
 #include "scifuse/smc/linear_gaussian_prepare.h"
 
+#ifndef LANES
+#define LANES 4
+#endif
+
 namespace scifuse::smc {
 
 template <class RealType, int Width>
@@ -12,7 +16,7 @@ class LinearGaussian {
   using Params = LinearGaussianParams;
   static constexpr int kWidth = Width;
   // More lanes share each parameter load, but cost registers.
-  static constexpr int kLanes = Width * sizeof(Real) > 64 ? 1 : 2;
+  static constexpr int kLanes = Width * sizeof(Real) > 64 ? 1 : sizeof(Real) == 4 && Width > 0 ? LANES : 2;
 
   static SCIFUSE_INLINE int scratch_size(const Params& params) { return Layout(params).end; }
 

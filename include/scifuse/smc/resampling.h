@@ -8,6 +8,13 @@
 
 namespace scifuse::smc {
 
+// A GPU thread's particles. More make the scans cheaper, but leave fewer warps to hide latency.
+#ifndef ITEMS
+#define ITEMS 8
+#endif
+inline constexpr int kItems = ITEMS;
+inline constexpr int kChunk = 32 * kItems;  // a warp's
+
 // Where one tile lies among the slots. Systematic resampling gives it [begin, end).
 struct alignas(16) TileSlots {
   double origin;
@@ -64,16 +71,27 @@ struct Weights {
 
   SCIFUSE_INLINE int tiles() const { return static_cast<int>(ceil_div<unsigned>(num_particles, kTile)); }
 
-  // Fills `slots` from `sums`, and returns the filter's sum. With no `num_slots`, the weights are
-  // themselves numbers of slots.
+  // Fills `slots` from `sums`, or part `part` of `parts` of it, and returns the filter's sum. With no
+  // `num_slots`, the weights are themselves numbers of slots.
   template <class Team>
-  SCIFUSE_INLINE WeightSum place(int num_slots, double offset) const {
-    const SumOverTiles<Team> all(sums, tiles());
+  SCIFUSE_INLINE WeightSum place(int num_slots, double offset, int part = 0, int parts = 1) const {
+    const int share = ceil_div(tiles(), parts), begin = part * share;
+    const SumOverTiles<Team> all(sums, tiles(), begin);
     const Positions positions(all.sum(), num_slots > 0 ? num_slots : static_cast<int>(all.sum().total), offset);
-    all.accumulate([&](int tile, double before, double through) {
+    all.accumulate(smaller(begin + share, tiles()), [&](int tile, double before, double through) {
       slots[tile] = positions.of(sums[tile], before, through);
     });
     return all.sum();
+  }
+
+  // Where a tile keeps particle k. A GPU thread has kItems consecutive ones, and stores them in pairs
+  // that are striped over its warp, so that each access covers whole sectors.
+  static SCIFUSE_INLINE unsigned stored_at(unsigned k) {
+#ifdef __CUDA_ARCH__
+    return k / kChunk * kChunk + k % kItems / 2 * 64 + k / kItems % 32 * 2 + k % 2;
+#else
+    return k;
+#endif
   }
 
   // The first particle that reaches past `position`.
@@ -82,7 +100,8 @@ struct Weights {
     const TileSlots own = slots[tile];
     const double* sum = cumulative + tile * kTile;
     return tile * kTile + count_while(smaller(kTile, num_particles - tile * kTile), [&](int k) {
-             return (sum[k] != own.total) & (own.position(sum[k]) <= position);
+             const double weight = sum[stored_at(k)];
+ return (weight != own.total) & (own.position(weight) <= position);
            });
   }
 
@@ -108,9 +127,7 @@ struct Residuals {
   }
 
   template <class Team>
-  SCIFUSE_INLINE void place(int num_slots) const {
-    copies.place<Team>(0, 0);
-    remainders.place<Team>(num_slots, 0);
+  SCIFUSE_INLINE void place(int num_slots, int part = 0, int parts = 1) const { copies.place<Team>(0, 0, part, parts); remainders.place<Team>(num_slots, 0, part, parts);
   }
 };
 

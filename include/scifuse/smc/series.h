@@ -69,14 +69,18 @@ struct SeriesIo : Io<Real> {
   }
 };
 
-// One filter's running log-likelihood. One thread keeps it.
+// What one step found.
+struct Weighing {
+  WeightSum sum;
+  WeightSum squares;
+  WeightSum constant;  // the model's
+};
+
+// One filter's running log-likelihood. Every member of a team keeps a copy.
 template <class Real>
 struct Ledger {
-  WeightSum constant;  // the model's, at the step being weighed
-  WeightSum logged;    // the last one whose logarithm was taken
-  double log_constant;
   double log_likelihood;
-  double log_prior;  // the total weight that this step began with
+  double log_prior;  // the total weight that the next step begins with
   double log_equal;  // that of weights which were just resampled
   int64_t failed_at;
 
@@ -85,48 +89,38 @@ struct Ledger {
     log_likelihood = continues ? *io.earlier_log_likelihood.template at<double>(io.batch, item) : 0;
     failed_at = continues ? *io.earlier_failed_at.template at<int64_t>(io.batch, item) : -1;
     log_equal = ::log(static_cast<double>(io.num_particles)) + io.equal_log_weight;
-    logged = {0, kWeightUnit};
- log_constant = 0;
+    log_prior = 0;
   }
 
-  // The last call for a filter is the one at which it fails, or else that of its last step.
-  SCIFUSE_INLINE void record(const SeriesIo<Real>& io, uint32_t item, int step, const WeightSum& sum,
-                             const WeightSum& squares) {
-    const double log_total = sum.log();
-    if (!sum.usable()) return fail(io, item, larger(step, 0), log_total);
-    if (step >= 0) {
-      if (constant.exponent != logged.exponent || constant.total != logged.total) take_logarithm();
-      const double term = log_total - log_prior + log_constant;
-      log_likelihood += term;
-      if (io.terms) {
-        io.terms[io.row(item, step)] = term;
-        io.ess[io.row(item, step)] = static_cast<Real>(sum.total * sum.total / (kWeightUnit * squares.total));
-      }
+  // Enters `count` steps from `first`, one from each member, so that their logarithms are taken side
+  // by side. A filter's entries end with its last step, or with the one at which it fails.
+  template <class Team>
+  SCIFUSE_INLINE void record(const SeriesIo<Real>& io, uint32_t item, int first, int count, const Weighing& own) {
+    const int rank = Team::rank(), step = first + rank;
+    const bool failed = !own.sum.usable();
+    const double log_total = own.sum.log();
+    const double next_prior = io.resamples(step, own.sum, own.squares) ? log_equal : log_total - io.shift(own.sum);
+    const double neighbour = Team::from(next_prior, larger(rank - 1, 0));
+    double term = step < 0 ? 0 : log_total - (rank > 0 ? neighbour : log_prior) + own.constant.log();
+    if (failed) term = log_total;
+    log_prior = Team::from(next_prior, count - 1);
+    SCIFUSE_NO_UNROLL
+    for (int member = 0; member < count; ++member) {
+      const double next = Team::from(term, member);
+      if (failed_at < 0) log_likelihood += next;
+    }
+    if (rank >= count) return;
+
+    const int at = failed ? larger(step, 0) : step;
+    if (io.terms && at >= 0 && at < io.steps) io.terms[io.row(item, at)] = term;
+    if (io.terms && step >= 0 && !failed) {
+      io.ess[io.row(item, step)] = static_cast<Real>(own.sum.total * own.sum.total / (kWeightUnit * own.squares.total));
       if (io.all_log_totals) io.all_log_totals[io.row(item, step)] = log_total;
     }
-    log_prior = io.resamples(step, sum, squares) ? log_equal : log_total - io.shift(sum);
- if (step == io.steps - 1) close(io, item, log_total);
-  }
-
- private:
- SCIFUSE_COLD void take_logarithm() {
- logged = constant;
- log_constant = constant.log();
-}
-
- SCIFUSE_COLD void fail(const SeriesIo<Real>& io, uint32_t item, int step, double term) {
-    if (io.terms && step < io.steps) io.terms[io.row(item, step)] = term;
-    if (failed_at < 0) {
-      failed_at = int64_t{io.time} + step;
-      log_likelihood = term;
-    }
-    close(io, item, quiet_nan<double>());
-  }
-
-  SCIFUSE_INLINE void close(const SeriesIo<Real>& io, uint32_t item, double log_total) const {
+    if (!failed && step + 1 < io.steps) return;
     io.log_likelihood[item] = log_likelihood;
-    io.failed_at[item] = failed_at;
-    io.log_total[item] = log_total;
+    io.failed_at[item] = failed && failed_at < 0 ? int64_t{io.time} + at : failed_at;
+    io.log_total[item] = failed ? quiet_nan<double>() : log_total;
   }
 };
 

@@ -13,7 +13,8 @@ struct Scanned {
 };
 
 struct SoloTeam {
-  using Group = SoloTeam;  // members that run in step, and so combine values cheaply
+  static constexpr bool kSmallSums = false;  // it never sums more tiles than it has members
+  
 
   static SCIFUSE_INLINE int rank() { return 0; }
   static SCIFUSE_INLINE int size() { return 1; }
@@ -25,10 +26,7 @@ struct SoloTeam {
   static SCIFUSE_INLINE Scanned<T> scan(const T& x) {
     return {x, x};
   }
-  template <class T>
-  static SCIFUSE_INLINE T first(const T& x) {
-    return x;
-  }
+  static SCIFUSE_INLINE double from(double x, int /*member*/) { return x; }
 
   // A copy that is complete, for every member, after await().
   template <class T>

@@ -70,15 +70,15 @@ struct TileScale {
     return M::mul_add(weight, M::splat(static_cast<Real>(kWeightUnit)), rounder) - rounder;
   }
 
-  SCIFUSE_INLINE WeightSum squares(double sum_of_squared_weights) const {
-    return {2 * exponent, ::rint(sum_of_squared_weights * kWeightUnit)};
-  }
-};
+  };
+
+// `sum` is of the squares of weights that are at most 1, in a tile of that exponent.
+SCIFUSE_INLINE WeightSum sum_of_squares(double exponent, double sum) { return {2 * exponent, ::rint(sum * kWeightUnit)}; }
 
 // 2^(from - to), where from <= to. Tiles too light to count give a factor that rounds away.
 SCIFUSE_INLINE double rescaling(double from, double to) {
-  const auto power = static_cast<int>(::fmax(from - to, -100.0));
-  return bit_cast<double>(static_cast<int64_t>(1023 + power) << 52);
+  // Adding this leaves the biased exponent in the low bits.
+  return bit_cast<double>(bit_cast<int64_t>(::fmax(from - to, -100.0) + (0x1p52 + 1023)) << 52);
 }
 
 // An exact sum of up to 2^18 tile totals, to 2^-59 of the filter's largest weight.
@@ -88,8 +88,9 @@ struct Limbs {
 
   static SCIFUSE_INLINE Limbs of(const WeightSum& tile, double filter_exponent) {
     const double total = tile.total * rescaling(tile.exponent, filter_exponent);
-    const double high = ::rint(total * 0x1p-18) * 0x1p18;
-    return {high, ::rint((total - high) * 0x1p17) * 0x1p-17};
+    const auto round = [](double x, double unit) { return x + 0x1.8p52 * unit - 0x1.8p52 * unit; };
+    const double high = round(total, 0x1p18);
+    return {high, round(total - high, 0x1p-17)};
   }
 
   SCIFUSE_INLINE Limbs operator+(const Limbs& b) const { return {high + b.high, low + b.low}; }
@@ -97,19 +98,20 @@ struct Limbs {
   SCIFUSE_INLINE double value() const { return high + low; }
 };
 
-// A filter's sum over its tiles. Each of the team's groups takes a run of consecutive tiles.
+// A filter's sum over its tiles, and the running sum along those in [begin, end). Several teams can
+// each take such a range, with no word between them.
 template <class Team>
 class SumOverTiles {
  public:
-  SCIFUSE_INLINE SumOverTiles(const WeightSum* sums, int tiles) : sums_(sums) {
-    const int groups = Team::size() / Group::size();
-    share_ = round_up(ceil_div(tiles, groups), Group::size());
-    begin_ = Team::rank() / Group::size() * share_;
-    end_ = smaller(begin_ + share_, tiles);
+  SCIFUSE_INLINE SumOverTiles(const WeightSum* sums, int tiles, int begin = 0) : sums_(sums), tiles_(tiles), begin_(begin) {
     double exponent = -infinity<double>();
     for_each_own([&](int tile) { exponent = larger(exponent, sums[tile].exponent); });
     exponent = Team::max(exponent);
-    for_each_own([&](int tile) { own_ = own_ + Limbs::of(sums[tile], exponent); });
+    for_each_own([&](int tile) {
+      const Limbs weight = Limbs::of(sums[tile], exponent);
+      own_ = own_ + weight;
+      if (tile < begin) before_ = before_ + weight;
+    });
     const Scanned<Limbs> scanned = Team::scan(own_);
     through_ = scanned.through;
     sum_ = {exponent, scanned.total.value()};
@@ -119,33 +121,40 @@ class SumOverTiles {
 
   // Calls visit(tile, before, through), in one member for each tile, with the running sum at its ends.
   template <class Visit>
-  SCIFUSE_INLINE void accumulate(Visit visit) const {
-    if (share_ == Group::size()) {
-      return for_each_own([&](int tile) { visit(tile, (through_ - own_).value(), through_.value()); });
-    }
-    Limbs carry = Group::first(through_ - own_);
-    SCIFUSE_NO_UNROLL
-    for (int first = begin_; first < end_; first += Group::size()) {
-      const int tile = first + Group::rank();
-      const Limbs own = tile < end_ ? Limbs::of(sums_[tile], sum_.exponent) : Limbs{};
-      const Scanned<Limbs> scanned = Group::scan(own);
-      const Limbs through = carry + scanned.through;
-      if (tile < end_) visit(tile, (through - own).value(), through.value());
-      carry = carry + scanned.total;
+  SCIFUSE_INLINE void accumulate(int end, Visit visit) const {
+    if (tiles_ <= Team::size()) {
+      const int tile = Team::rank();
+      if (tile >= begin_ && tile < end) visit(tile, (through_ - own_).value(), through_.value());
+    } else if constexpr (!Team::kSmallSums) {
+      Limbs carry = Team::scan(before_).total;
+      SCIFUSE_NO_UNROLL
+      for (int first = begin_; first < end; first += Team::size()) {
+        const int tile = first + Team::rank();
+        const Limbs own = tile < end ? Limbs::of(sums_[tile], sum_.exponent) : Limbs{};
+        const Scanned<Limbs> scanned = Team::scan(own);
+        const Limbs through = carry + scanned.through;
+        if (tile < end) visit(tile, (through - own).value(), through.value());
+        carry = carry + scanned.total;
+      }
     }
   }
 
  private:
-  using Group = typename Team::Group;
-
   template <class Visit>
   SCIFUSE_INLINE void for_each_own(Visit visit) const {
-    for (int tile = begin_ + Group::rank(); tile < end_; tile += Group::size()) visit(tile);
+    if constexpr (Team::kSmallSums) {
+      if (Team::rank() < tiles_) visit(Team::rank());
+    } else {
+#ifdef __CUDA_ARCH__
+#pragma unroll 8
+#endif
+      for (int tile = Team::rank(); tile < tiles_; tile += Team::size()) visit(tile);
+    }
   }
 
   const WeightSum* sums_;
-  int share_, begin_, end_;
-  Limbs own_, through_;
+  int tiles_, begin_;
+  Limbs own_, before_, through_;
   WeightSum sum_;
 };
 

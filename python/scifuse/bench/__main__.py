@@ -9,22 +9,24 @@ from typing import Any
 import torch
 
 from scifuse import __version__, paths
-from scifuse.bench.cases import CASES, OpmCase, StepCase
+from scifuse.bench.cases import CASES, Case
 from scifuse.bench.timing import microseconds
 
 
-def measure(case: StepCase | OpmCase, seconds: float) -> dict[str, Any]:
+def measure(case: Case, seconds: float) -> dict[str, Any]:
     torch.manual_seed(0)
     torch.compiler.reset()
     ours, baselines = case.candidates()
     times = microseconds(ours | baselines, seconds)
-    best = min(times[name] for name in baselines)
+    # A target is against the fastest baseline, unless the case names one.
+    named = getattr(case, "against", None)
+    best = min((times[name] for name in baselines if named in (None, name)), default=None)
     return {
         "device": case.device,
         "case": case.name,
         "baselines_us": {name: times[name] for name in baselines},
         "ours": {
-            name: {"us": times[name], "ratio": best / times[name], "target": case.targets[name]}
+            name: {"us": times[name], "ratio": best and best / times[name], "target": case.targets[name]}
             for name in ours
         },
     }
@@ -35,9 +37,11 @@ def show(row: dict[str, Any]) -> None:
     for name, time in row["baselines_us"].items():
         print(f"  {name:<32}{time:>11.1f} us")
     for name, ours in row["ours"].items():
-        target = ours["target"]
-        verdict = f"  target {target}x: {'met' if ours['ratio'] >= target else 'MISSED'}" if target else ""
-        print(f"  scifuse {name:<24}{ours['us']:>11.1f} us {ours['ratio']:>7.2f}x{verdict}", flush=True)
+        ratio, target = ours["ratio"], ours["target"]
+        verdict = f"{ratio:>7.2f}x" if ratio else "  (its baseline is not installed)"
+        if ratio and target:
+            verdict += f"  target {target}x: {'met' if ratio >= target else 'MISSED'}"
+        print(f"  scifuse {name:<24}{ours['us']:>11.1f} us {verdict}", flush=True)
 
 
 def main() -> None:

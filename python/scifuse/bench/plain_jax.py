@@ -1,4 +1,4 @@
-"""The filter's step as one would write it in JAX."""
+"""The filter as one would write it in JAX."""
 
 import math
 from collections.abc import Callable
@@ -7,31 +7,61 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from scifuse.bench.timing import Candidate
+
 
 def _one_filter(key: Any, x: Any, log_w: Any, y: Any, A: Any, C: Any, q: float, r: float) -> Any:
+    """Returns the new particles and log-weights, and the likelihood less its constant."""
     count = len(x)
     noise_key, slot_key = jax.random.split(key)
     moved = x @ A.T + q * jax.random.normal(noise_key, x.shape)
-    misfit = jnp.square(y - moved @ C.T).sum(-1)
-    cumulative = jnp.cumsum(jax.nn.softmax(log_w - misfit / (2 * r * r)))
+    log_w -= jnp.square(y - moved @ C.T).sum(-1) / (2 * r * r)
+    cumulative = jnp.cumsum(jax.nn.softmax(log_w))
     ends = jnp.ceil(cumulative * count - jax.random.uniform(slot_key)).astype(jnp.int32)
     ancestors = jnp.cumsum(jnp.zeros(count, jnp.int32).at[ends].add(1, mode="drop"))
-    return moved[jnp.minimum(ancestors, count - 1)], jnp.full(count, -math.log(count))
+    equal = jnp.full(count, -math.log(count))
+    return moved[jnp.minimum(ancestors, count - 1)], equal, jax.nn.logsumexp(log_w)
 
 
-def stepper(tensors: list[Any], q: float, r: float, repeats: int = 1) -> Callable[[], Any]:
-    """A compiled function that takes `repeats` steps from (particles, log_weights, y, A, C)."""
-    arrays = [jnp.asarray(tensor.cpu().numpy()) for tensor in tensors]
+def candidate(function: Callable[..., Any], tensors: list[Any], repeats: int) -> Candidate:
+    """Compiles function(key, *arrays), on the tensors' kind of device."""
+    device = jax.devices("gpu" if tensors[0].is_cuda else "cpu")[0]
+    arguments = jax.device_put([jax.random.key(0), *(tensor.cpu().numpy() for tensor in tensors)], device)
+    jitted = jax.jit(function)
+    return Candidate(lambda: jitted(*arguments), repeats, jax.block_until_ready)
+
+
+def stepper(tensors: list[Any], q: float, r: float, repeats: int) -> Candidate:
+    """Takes `repeats` steps from (particles, log_weights, y, A, C)."""
     batched = jax.vmap(_one_filter, (0, 0, 0, 0, None, None, None, None))
 
-    @jax.jit
     def run(key: Any, x: Any, log_w: Any, y: Any, A: Any, C: Any) -> Any:
         def advance(state: Any, step_key: Any) -> Any:
-            return batched(jax.random.split(step_key, len(x)), *state, y, A, C, q, r), None
+            return batched(jax.random.split(step_key, len(x)), *state, y, A, C, q, r)[:2], None
 
         if repeats == 1:
             return advance((x, log_w), key)[0]
         return jax.lax.scan(advance, (x, log_w), jax.random.split(key, repeats))[0]
 
-    key = jax.random.key(0)
-    return lambda: run(key, *arrays)
+    return candidate(run, tensors, repeats)
+
+
+def scanned(step: Callable[..., Any], start: Callable[[Any], Any], tensors: list[Any], count: int) -> Candidate:
+    """A batch of series (y, A, C), where step(key, state, y, A, C) gives (state, likelihood)."""
+
+    def one(key: Any, y: Any, A: Any, C: Any) -> Any:
+        keys = jax.random.split(key, len(y) + 1)
+        first = start(jax.random.normal(keys[0], (count, len(A))))
+        return jax.lax.scan(lambda state, row: step(row[0], state, row[1], A, C), first, (keys[1:], y))[1].sum()
+
+    def run(key: Any, y: Any, A: Any, C: Any) -> Any:
+        return jax.vmap(one, (0, 0, None, None))(jax.random.split(key, len(y)), y, A, C)
+
+    return candidate(run, tensors, tensors[0].shape[1])
+
+
+def series(tensors: list[Any], q: float, r: float, count: int) -> Candidate:
+    def step(key: Any, x: Any, y: Any, A: Any, C: Any) -> Any:
+        return _one_filter(key, x, -math.log(count), y, A, C, q, r)[::2]
+
+    return scanned(step, lambda x: x, tensors, count)

@@ -1,6 +1,7 @@
 """Times several candidates against each other: interleaved, in sustained loops."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -31,6 +32,9 @@ class Candidate:
         return (time.perf_counter() - start) / calls
 
 
+Candidates = dict[str, Candidate]
+
+
 def as_graph(call: Callable[[], Any]) -> Candidate:
     """Device time. A graph holds enough calls that launching it does not count."""
     eager = Candidate(call)
@@ -43,12 +47,12 @@ def as_graph(call: Callable[[], Any]) -> Candidate:
     return Candidate(graph.replay, repeats)
 
 
-def microseconds(candidates: dict[str, Candidate], seconds: float) -> dict[str, float]:
+def microseconds(candidates: Candidates, seconds: float) -> dict[str, float]:
     """Each candidate's median over the rounds, which together give it about `seconds`."""
     calls = {}
     for name, candidate in candidates.items():
-        candidate.seconds(2)
-        estimate = candidate.seconds(2)
+        candidate.seconds(1)
+        estimate = candidate.seconds(1)
         if estimate < 1e-3:
             estimate = candidate.seconds(20)
         calls[name] = max(1, int(seconds / ROUNDS / estimate))
@@ -57,3 +61,11 @@ def microseconds(candidates: dict[str, Candidate], seconds: float) -> dict[str, 
         for name, candidate in candidates.items():
             samples[name].append(candidate.seconds(calls[name]) / candidate.repeats)
     return {name: 1e6 * statistics.median(times) for name, times in samples.items()}
+
+
+def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    return functools.partial(torch.compile(function, dynamic=False, fullgraph=True), *arguments)
+
+
+def timed(calls: dict[str, Callable[[], Any]], clock: str) -> Candidates:
+    return {name: as_graph(call) if clock == "graph" else Candidate(call) for name, call in calls.items()}

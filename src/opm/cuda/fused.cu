@@ -286,7 +286,7 @@ class Consumer {
 
   const Problem& p_;
   Shared& shared_;
-  const int warp_ = __shfl_sync(kFullWarp, warp_index(), 0);  // tells the compiler that it is uniform
+  const int warp_ = uniform_warp_index();
   Cursor<kStages> stages_;
   Cursor<2> counts_;
 };

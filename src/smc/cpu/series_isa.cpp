@@ -122,14 +122,11 @@ struct Series {
   void conclude(uint32_t place, uint32_t item) const {
     const Weights weights = work.weights(io, place, step & 1);
     Ledger<Real>& ledger = work.ledgers[place];
-    if (step < 0) {
-      ledger.open(io, item);
-    } else {
-      ledger.constant = M(params, scratch(place)).constant();
-    }
+    if (step < 0) ledger.open(io, item);
+ const WeightSum constant = step < 0 ? WeightSum{} : M(params, scratch(place)).constant();
     sum(place) = weights.place<SoloTeam>(io.num_particles, io.resampling.offset(io.batch, item, stream(item, step)));
     squares(place) = io.needs_squares ? SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum() : WeightSum{};
-    ledger.record(io, item, step, sum(place), squares(place));
+    ledger.template record<SoloTeam>(io, item, step, 1, {sum(place), squares(place), constant});
     if (!sum(place).usable()) return io.template write_failure<SoloTeam>(item, step, 0, io.num_particles);
 
     for (int d = 0; d < io.state_size && io.mean && step >= 0; ++d) {

@@ -13,17 +13,19 @@ void launch_series(const Call<SeriesIo, Real>& call) {
   using scifuse::cuda::launch;
   const auto& [plan, job, device, resources, io, params] = call;
   const scifuse::cuda::Queue queue{device, plan.device, resources.stream};
-  const int summarised = job.summaries ? job.state_size : 0;
+  const int summarised = job.summaries ? job.state_size : 0, threads = tile_threads(io.num_particles);
   if constexpr (M::kWidth > 0) {
     if (plan.path == Path::resident) {
-      const int threads = threads_for(io.num_particles);
       const int bytes = SharedLayout<M>(params, kResidentSeries, threads).bytes(threads, summarised);
-      const auto rows = static_cast<int>(ceil_div(plan.batch.count(), kMostBlocks));
-      return launch<cuda::series_resident<M>>(queue, {ceil_div(plan.batch.count(), rows), threads, bytes, 1, rows}, io, params);
+      for (int64_t first = 0; first < plan.batch.count(); first += plan.filters_at_once) {
+        const int64_t blocks = smaller(plan.filters_at_once, plan.batch.count() - first) * io.num_tiles;
+        launch<cuda::series_resident<M>>(queue, {blocks, threads + kResidentSeries.extra_threads, bytes, io.num_tiles}, io, params, static_cast<uint32_t>(first));
+      }
+      return;
     }
   }
   const Workspace<Real> work = call.workspace();
-  const int threads = tile_threads(io.num_particles), crews = static_cast<int>(plan.filters_at_once);
+  const int crews = static_cast<int>(plan.filters_at_once);
   const int bytes = SharedLayout<M>(params, kTiledSeries, threads).bytes(threads, summarised);
   const bool together = plan.blocks_per_filter > 1;
   if (together) {

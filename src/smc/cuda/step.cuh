@@ -3,8 +3,7 @@
 
 #include "runtime/launch.h"
 #include "scifuse/smc/cuda/resample.cuh"
-#include "scifuse/smc/cuda/step_resident.cuh"
-#include "scifuse/smc/cuda/step_tiled.cuh"
+#include "scifuse/smc/cuda/step.cuh"
 #include "smc/call.h"
 
 namespace scifuse::smc {
@@ -13,31 +12,36 @@ using scifuse::cuda::launch;
 using scifuse::cuda::Queue;
 
 template <class Real>
-void launch_resampling(const Queue& queue, const StepIo<Real>& io, const Workspace<Real>& work, int64_t filters) {
-  const int threads = tile_threads(io.num_particles), num_slots = io.resampling.num_slots;
-  const scifuse::cuda::Grid tiles{filters * io.num_tiles, threads}, each{filters, smaller(round_up(io.num_tiles, 32), cuda::kPlacingThreads)};
-  if (!io.out_particles) launch<cuda::resample_sum<Real>>(queue, tiles, io, work);
-  launch<cuda::resample_place<Real>>(queue, each, io, work);
-  if (io.resampling.scheme == Scheme::residual) {
-    launch<cuda::resample_split<Real>>(queue, tiles, io, work);
-    launch<cuda::resample_place_residuals<Real>>(queue, each, io, work);
-  }
-  launch<cuda::resample_fill<Real>>(queue, {filters * ceil_div(num_slots, kTile), larger(threads, tile_threads(num_slots))}, io, work);
+void launch_placing(const Queue& queue, const StepIo<Real>& io, const Workspace<Real>& work, int64_t filters) {
+  const int threads = smaller(round_up(io.num_tiles, 32), kPlacingThreads), parts = placing_parts(io.num_tiles, threads);
+  launch<cuda::resample_place<Real>>(queue, {.blocks = filters, .threads = threads, .rows = parts + (io.log_likelihood ? 1 : 0)}, io, work);
+  if (io.resampling.scheme != Scheme::residual) return;
+  launch<cuda::resample_split<Real>>(queue, {filters * io.num_tiles, tile_threads(io.num_particles)}, io, work);
+  launch<cuda::resample_place_residuals<Real>>(queue, {.blocks = filters, .threads = threads, .rows = parts}, io, work);
 }
 
-// Returns whether the particles have been resampled too.
+template <class Real>
+void launch_filling(const Queue& queue, const StepIo<Real>& io, const Workspace<Real>& work, int64_t filters) {
+  const int slots = io.resampling.num_slots;
+  launch<cuda::resample_fill<Real>>(queue, {filters * ceil_div(slots, kTile), tile_threads(larger(slots, io.num_particles))}, io, work);
+}
+
 template <class M, class Real>
-bool launch_prediction(const Queue& queue, const Call<StepIo, Real>& call, const StepIo<Real>& io, const Workspace<Real>& work, int64_t filters) {
+void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real> io, const Workspace<Real>& work, int64_t filters) {
   const int tiles = io.num_tiles, threads = tile_threads(io.num_particles);
-  const auto bytes = [&](Holding holding) { return SharedLayout<M>(call.params, holding, threads).bytes(threads, 0); };
-  if constexpr (M::kWidth == 0) {
-    launch<cuda::step_prepare<M>>(queue, {filters, kTileThreads}, io, call.params, work);
-  } else if (call.plan.path == Path::resident && io.resample) {
-    launch<cuda::step_resident<M>>(queue, {filters * tiles, threads, bytes(kResidentStep), tiles}, io, call.params);
-    return true;
-  }
-  launch<cuda::step_tiled<M>>(queue, {filters * tiles, threads, bytes(kTiledStep)}, io, call.params, work);
-  return false;
+  const int bytes = SharedLayout<M>(call.params, kStep, threads).bytes(threads, 0);
+  io.ahead = M::kWidth > 0 ? blocks_at_once<M>(queue.properties, kStep, threads, bytes) : 0;
+  if (const char* e = getenv("AHEAD")) io.ahead = io.ahead * atoi(e) / 100;  // DEV
+  const auto launch_pass = [&](StepPass pass, int blocks_each, int cluster = 1) {
+    launch<cuda::step<M>>(queue, {filters * blocks_each, threads + kStep.extra_threads, bytes, cluster}, io, call.params, work, pass);
+  };
+  if constexpr (M::kWidth == 0) launch<cuda::step_prepare<M>>(queue, {filters, 256}, io, call.params, work);
+  if (!io.resample) return launch_pass(StepPass::weighted, tiles);
+  if (call.plan.path == Path::resident) return launch_pass(StepPass::whole, tiles, tiles);
+  launch_pass(StepPass::sums, tiles);
+  launch_placing(queue, io, work, filters);
+  if constexpr (M::kWidth == 0) return launch_filling(queue, io, work, filters);
+  launch_pass(StepPass::offspring, tiles + helpers_for(io.num_particles));
 }
 
 template <class Real>
@@ -51,8 +55,13 @@ void run_on_cuda(const Call<StepIo, Real>& call) {
   for (int64_t first = 0; first < plan.batch.count(); first += at_once) {
     const int64_t filters = smaller(at_once, plan.batch.count() - first);
     io.first_item = static_cast<uint32_t>(first);
-    const bool done = io.out_particles && with_model<Real>(plan.model_width, [&]<class M>() { return launch_prediction<M>(queue, call, io, work, filters); });
-    if (io.resample && !done) launch_resampling(queue, io, work, filters);
+    if (io.out_particles) {
+      with_model<Real>(plan.model_width, [&]<class M>() { launch_step<M>(queue, call, io, work, filters); });
+      continue;
+    }
+    launch<cuda::resample_sum<Real>>(queue, {filters * io.num_tiles, tile_threads(io.num_particles)}, io, work);
+    launch_placing(queue, io, work, filters);
+    launch_filling(queue, io, work, filters);
   }
 }
 

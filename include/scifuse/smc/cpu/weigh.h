@@ -67,7 +67,7 @@ WeighedTile<Real> weigh_tile(const Real* log_weights, int count, double* cumulat
     }
   }
   return {scale, {scale.exponent, cumulative ? total.first() : xsimd::reduce_add(total)},
-          scale.squares(xsimd::reduce_add(squares) / (kWeightUnit * kWeightUnit))};
+          sum_of_squares(scale.exponent, xsimd::reduce_add(squares) / (kWeightUnit * kWeightUnit))};
 }
 
 // `states` has a row of `Width` (or of `size`, if that is 0) for each lane of whole batches.

@@ -58,10 +58,14 @@ struct Block {
   Real* moments;
   int first = 0;
   int count = 0;
+ int warps;  // that have particles
+ int warp = uniform_warp_index();
 
-  __device__ Block(const typename M::Params& params, Holding holding) {
-    extern __shared__ __align__(16) unsigned char memory[];
-    const SharedLayout<M> at(params, holding, BlockTeam::size());
+  __device__ Block(const typename M::Params& params, Holding holding, int threads) : warps(threads / 32) {
+    extern __shared__ __align__(16) unsigned char start[];
+    // Otherwise the compiler derives this address anew, from a special register, at each use.
+    auto* const memory = static_cast<unsigned char*>(__cvta_shared_to_generic(__reduce_or_sync(kFullWarp, shared_address(start))));
+    const SharedLayout<M> at(params, holding, threads);
     scratch = reinterpret_cast<Real*>(memory);
     marks = reinterpret_cast<int*>(memory + at.marks);
     log_weights = reinterpret_cast<Real*>(memory + at.log_weights);
@@ -78,10 +82,10 @@ struct Block {
   // The particle that a row holds. Rows past the end repeat the last, and get no weight.
   __device__ int particle(int row) const { return first + smaller(row, count - 1); }
 
-  // The last warps do the work, since the first keeps the likelihood. A barrier must follow.
-  __device__ void prepare(const typename M::Params& params, const BatchShape& batch, const Occasion& occasion) const {
+  // The warp prepares every stride-th part. A barrier must follow.
+  __device__ void prepare(const typename M::Params& params, const BatchShape& batch, const Occasion& occasion, int first_part, int stride) const {
     SCIFUSE_NO_UNROLL
-    for (int part = warp_count() - 1 - warp_index(); part < M::parts(params, occasion); part += warp_count()) {
+    for (int part = first_part; part < M::parts(params, occasion); part += stride) {
       M::template prepare<WarpTeam>(part, params, batch, occasion, scratch);
     }
   }
@@ -93,8 +97,8 @@ struct Block {
                           const From& from, const To& to, Source source, Prior prior) const {
     constexpr int kLanes = M::kLanes;
     using Index = Pack<int, kLanes>;
-    const int end = smaller(chunk_start() + kChunk, count);
-    int start = chunk_start();
+    int start = warp * kChunk;
+ const int limit = start + kChunk, end = smaller(limit, count);
     SCIFUSE_NO_UNROLL
     for (; start < end; start += 32 * kLanes) {
       const Index row = Index::from([&](int k) { return start + 32 * k + lane_index(); });
@@ -118,7 +122,7 @@ struct Block {
       }
     }
     SCIFUSE_NO_UNROLL
-    for (; start < chunk_start() + kChunk; start += 32) log_weights[start + lane_index()] = -infinity<Real>();
+    for (; start < limit; start += 32) log_weights[start + lane_index()] = -infinity<Real>();
     __syncwarp();
   }
 
@@ -133,24 +137,26 @@ struct Block {
   }
 };
 
-// A thread's consecutive log-weights, of the `count` from `first`.
+// The kItems log-weights from `own`, within a tile of `count`.
 template <class Real>
-__device__ Vector<Real, kItems> load_log_weights(const Real* filter, int64_t stride, int first, int count) {
-  const int own = BlockTeam::rank() * kItems;
-  const Real* from = filter + (first + own) * stride;
+__device__ Vector<Real, kItems> load_log_weights(const Real* tile, int64_t stride, int count, int own = BlockTeam::rank() * kItems) {
+  const Real* from = tile + own * stride;
   if (stride == 1 && own + kItems <= count && is_aligned(from, 16)) return *reinterpret_cast<const Vector<Real, kItems>*>(from);
   Vector<Real, kItems> items;
   SCIFUSE_UNROLL
-  for (int k = 0; k < kItems; ++k) items.element[k] = own + k < count ? from[k * stride] : -infinity<Real>();
+  for (int k = 0; k < kItems; ++k, from += stride) items.element[k] = own + k < count ? *from : -infinity<Real>();
   return items;
 }
 
 template <class Real>
+__device__ const Real* given_log_weights(const Io<Real>& io, uint32_t item, int first) {
+  if (!io.log_weights.data) return &io.equal_log_weight;
+  return io.log_weights.template at<Real>(io.batch, item) + first * io.log_weights.stride[0];
+}
+
+template <class Real>
 __device__ Vector<Real, kItems> load_log_weights(const Io<Real>& io, uint32_t item, int first, int count) {
-  if (io.log_weights.data) {
-    return load_log_weights(io.log_weights.template at<Real>(io.batch, item), io.log_weights.stride[0], first, count);
-  }
-  return {{io.equal_log_weight, io.equal_log_weight, io.equal_log_weight, io.equal_log_weight}};
+  return load_log_weights(given_log_weights(io, item, first), io.log_weights.stride[0], count);
 }
 
 }  // namespace scifuse::smc::cuda

@@ -8,9 +8,9 @@
 namespace scifuse::smc::cuda {
 
 // A thread's particles, from `particle` on, mark those of their slots that lie in [low, high).
-// marks[0] stands for slot `base`, a multiple of kChunk.
-__device__ inline void mark_offspring(int* marks, int base, int low, int high, const TileSlots& slots,
-                                      const Cumulative& cumulative, int particle) {
+// mark(slot) gives a reference to the slot's mark.
+template <class Mark>
+__device__ void mark_offspring(Mark mark, int low, int high, const TileSlots& slots, const Cumulative& cumulative, int particle) {
   int edge[kItems + 1];
   SCIFUSE_UNROLL
   for (int k = 0; k <= kItems; ++k) {
@@ -18,17 +18,17 @@ __device__ inline void mark_offspring(int* marks, int base, int low, int high, c
     const int ceiling = __double2loint(__dadd_ru(slots.position(cumulative.at[k]), 0x1.8p52));
     edge[k] = cumulative.at[k] == slots.total ? high : max(min(ceiling, high), low);
   }
-  marks -= base;
+  
   SCIFUSE_UNROLL
   for (int k = 0; k < kItems; ++k) {
-    if (edge[k] < edge[k + 1]) marks[edge[k]] = particle + k;
+    if (edge[k] < edge[k + 1]) mark(edge[k]) = particle + k;
   }
   SCIFUSE_NO_UNROLL
   for (int slot = (edge[0] | (kChunk - 1)) + 1; slot < edge[kItems]; slot += kChunk) {
     int owner = particle;
     SCIFUSE_UNROLL
     for (int k = 1; k < kItems; ++k) owner += slot >= edge[k];
-    marks[slot] = owner;
+    mark(slot) = owner;
   }
 }
 
@@ -90,14 +90,14 @@ __device__ void pull_ancestors(Scheme scheme, const Weights& weights, int* marks
   if (weights.slots[min(tile + kMostMarkedTiles, tiles) - 1].end < end) return search();
 
   // A window seldom lies within one tile, so the next is on its way as the first is marked.
-  if (tile + 1 < tiles) prefetch_to_l1(&own_items(weights.cumulative + (tile + 1) * kTile));
+  if (tile + 1 < tiles) prefetch_to_l2(weights.cumulative + (tile + 1) * kTile + threadIdx.x * kItems);
   SCIFUSE_NO_UNROLL
   for (int done = first; done < end; ++tile) {
     const TileSlots slots = weights.slots[tile];
     if (slots.end <= done) continue;
     const int stop = min(slots.end, end);
     if (BlockTeam::rank() < threads_for(weights.num_particles - tile * kTile)) {
-      mark_offspring(marks, first, done, stop, slots, Cumulative::load(weights.cumulative + tile * kTile),
+      mark_offspring([&](int slot) -> int& { return marks[slot - first]; }, done, stop, slots, Cumulative::load(weights.cumulative + tile * kTile),
                      tile * kTile + BlockTeam::rank() * kItems);
     }
     done = stop;

@@ -1,73 +1,77 @@
-// Lets each block of a cluster (Hopper and later) send one message to all of them.
+// Thread-block clusters, on Hopper and later. Elsewhere a cluster is always one block.
 #pragma once
 
 #include "scifuse/smc/cuda/shape.h"
 #include "scifuse/smc/cuda/teams.cuh"
 
-namespace scifuse::smc::cuda {
-
 #if __CUDA_ARCH__ >= 900
-
-__device__ inline uint32_t cluster_index() {
-  uint32_t index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
-__device__ inline int rank_in_cluster() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-// Messages complete on the receiver's barrier, so neither side needs a fence across the device.
-struct Mailbox {
-  WeightSum sums[2][kMaxClusterTiles];
-  uint64_t barrier;
-
-  // By every thread. A block's shared memory may be written only once that block is running.
-  __device__ void open(int blocks) {
-    if (BlockTeam::rank() == 0) {
-      asm volatile(
-          "mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
-          "r"(blocks * 2 * int{sizeof(WeightSum)})
-          : "memory");
-    }
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-  }
-  static __device__ void await_open() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-  __device__ void send(int block, int which, const WeightSum& sum) {
-    asm volatile(
-        "{.reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [to], {%3, %4}, [done];}" ::"r"(
-            shared_address(&sums[which][rank_in_cluster()])),
-        "r"(shared_address(&barrier)), "r"(block), "d"(sum.exponent), "d"(sum.total)
-        : "memory");
-  }
-
-  __device__ void receive() {
-    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra again;}" ::"r"(
-                     shared_address(&barrier))
-                 : "memory");
-  }
-};
-
+#define SCIFUSE_CLUSTER_ASM(...) asm volatile(__VA_ARGS__)
 #else
-
-__device__ inline uint32_t cluster_index() { return blockIdx.x; }
-__device__ inline int rank_in_cluster() { return 0; }
-
-struct Mailbox {
-  WeightSum sums[2][kMaxClusterTiles];
-
-  __device__ void open(int) { __trap(); }
-  static __device__ void await_open() {}
-  __device__ void send(int, int, const WeightSum&) {}
-  __device__ void receive() {}
-};
-
+#define SCIFUSE_CLUSTER_ASM(...)
 #endif
 
+namespace scifuse::smc::cuda {
+
+struct Cluster {
+  static __device__ uint32_t index() {
+    uint32_t index = blockIdx.x;
+    SCIFUSE_CLUSTER_ASM("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+    return index;
+  }
+  static __device__ int rank() {
+    int rank = 0;
+    SCIFUSE_CLUSTER_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+  }
+
+  // Every thread of the cluster arrives, and waits before it arrives again.
+  static __device__ void arrive() { SCIFUSE_CLUSTER_ASM("barrier.cluster.arrive;" ::: "memory"); }
+  static __device__ void arrive_without_fence() { SCIFUSE_CLUSTER_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+  static __device__ void wait() { SCIFUSE_CLUSTER_ASM("barrier.cluster.wait;" ::: "memory"); }
+
+  template <class T>
+  static __device__ T* in_block(T* shared, [[maybe_unused]] unsigned block) {
+    SCIFUSE_CLUSTER_ASM("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(block));
+    return shared;
+  }
+};
+
+// Each block sends two sums to all the others, in rounds. Messages complete on the receiver's own
+// barrier, so neither side needs a fence across the device. No block may be two rounds ahead of another.
+struct Mailbox {
+  WeightSum sums[2][2][kMaxClusterTiles];  // round, which, sender
+  uint64_t barrier;
+
+  // By one thread, before a cluster barrier: shared memory may be written only once its block runs.
+  __device__ void open(int blocks) {
+    SCIFUSE_CLUSTER_ASM("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(&barrier)) : "memory");
+    expect(blocks);
+    SCIFUSE_CLUSTER_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  // By one thread, for each round after the first.
+  __device__ void expect([[maybe_unused]] int blocks) {
+    SCIFUSE_CLUSTER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(blocks * 2 * int{sizeof(WeightSum)}) : "memory");
+  }
+
+  // By one warp.
+  __device__ void exchange(int blocks, int round, const WeightSum& first, const WeightSum& second) {
+    if (lane_index() < blocks) {
+      send(&sums[round][0][Cluster::rank()], first);
+      send(&sums[round][1][Cluster::rank()], second);
+    }
+    SCIFUSE_CLUSTER_ASM("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::"r"(shared_address(&barrier)), "r"(round) : "memory");
+  }
+
+ private:
+  __device__ void send([[maybe_unused]] WeightSum* place, [[maybe_unused]] const WeightSum& sum) {
+    SCIFUSE_CLUSTER_ASM(
+        "{.reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [to], {%3, %4}, [done];}" ::"r"(shared_address(place)),
+        "r"(shared_address(&barrier)), "r"(lane_index()), "d"(sum.exponent), "d"(sum.total) : "memory");
+  }
+};
+
 }  // namespace scifuse::smc::cuda
+
+#undef SCIFUSE_CLUSTER_ASM

@@ -1,5 +1,5 @@
 // Resampling in passes over the device, which need no model: sum each tile's weights (or have
-// step_tiled.cuh do so), place the tiles among the slots, and fill each tile of slots.
+// step.cuh do so), place the tiles among the slots, and fill each tile of slots.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -7,34 +7,39 @@
 
 namespace scifuse::smc::cuda {
 
-inline constexpr int kPlacingThreads = 1024;
+
 
 template <class Real>
 __global__ void __launch_bounds__(kTileThreads) resample_sum(const __grid_constant__ StepIo<Real> io, const Workspace<Real> work) {
   __shared__ TileReduction<Real> reduction;
   const uint32_t place = blockIdx.x / io.num_tiles;
   const int tile = static_cast<int>(blockIdx.x % io.num_tiles);
-  reduction.open();
+  reduction.open(warp_count());
   await_previous_kernel();
-  const auto weighed = weigh(reduction, load_log_weights(io, io.first_item + place, tile * kTile, io.tile_size(tile)));
-  publish(work.weights(io, place), tile, weighed.cumulative, weighed.sum);
+  const Cumulative cumulative = weigh(reduction, load_log_weights(io, io.first_item + place, tile * kTile, io.tile_size(tile)), false, [](const TileScale<Real>&) {});
+  publish(work.weights(io, place), tile, cumulative, reduction.sum());
 }
 
-// A block for each filter. It also writes the log-likelihood or, with no particles, the log-total.
+// The grid is (filters, parts), with one more row, if asked, to write the log-likelihood or, with no
+// particles, the log-total.
 template <class Real>
 __global__ void __launch_bounds__(kPlacingThreads) resample_place(const __grid_constant__ StepIo<Real> io, const Workspace<Real> work) {
   const uint32_t item = io.first_item + blockIdx.x;
   const Weights weights = work.weights(io, blockIdx.x);
+  const int parts = static_cast<int>(gridDim.y) - (io.log_likelihood ? 1 : 0), part = static_cast<int>(blockIdx.y);
   await_previous_kernel();
-  const double offset = io.resampling.offset(io.batch, item, io.stream(item));
-  const WeightSum sum = weights.place<BlockTeam>(io.resampling.num_slots, offset);
-  if (!io.log_likelihood) return;
-  if (io.out_particles) {
-    const WeightSum prior = SumOverTiles<BlockTeam>(weights.sums + io.num_tiles, io.num_tiles).sum();
-    if (BlockTeam::rank() == 0) io.log_likelihood[item] = log_ratio(sum, prior, work.totals[2 * blockIdx.x]);
-  } else if (BlockTeam::rank() == 0) {
-    io.log_likelihood[item] = sum.log();
+  if (part < parts) {
+    weights.place<BlockTeam>(io.resampling.num_slots, io.resampling.offset(io.batch, item, io.stream(item)), part, parts);
+    return;
   }
+  WeightSum sums[2];
+  SCIFUSE_NO_UNROLL
+  for (int k = io.out_particles ? 1 : 0; k >= 0; --k) {
+    sums[1] = sums[0];
+    sums[0] = SumOverTiles<BlockTeam>(weights.sums + k * io.num_tiles, io.num_tiles).sum();
+  }
+  if (BlockTeam::rank() > 0) return;
+  io.log_likelihood[item] = io.out_particles ? log_ratio(sums[0], sums[1], work.totals[2 * blockIdx.x]) : sums[0].log();
 }
 
 template <class Real>
@@ -47,11 +52,10 @@ __global__ void __launch_bounds__(kTileThreads) resample_split(const __grid_cons
 template <class Real>
 __global__ void __launch_bounds__(kPlacingThreads) resample_place_residuals(const __grid_constant__ StepIo<Real> io, const Workspace<Real> work) {
   await_previous_kernel();
-  work.residuals(io, blockIdx.x).template place<BlockTeam>(io.resampling.num_slots);
-}
+  work.residuals(io, blockIdx.x).template place<BlockTeam>(io.resampling.num_slots, blockIdx.y, gridDim.y); }
 
 template <class Real>
-__global__ void __launch_bounds__(kTileThreads, sizeof(Real) == 4 ? 6 : 4)
+__global__ void __launch_bounds__(kTileThreads, 1024 / kTileThreads)
     resample_fill(const __grid_constant__ StepIo<Real> io, const Workspace<Real> work) {
   __shared__ __align__(16) int marks[kTile];
   // Last tile first: what the first pass wrote last is still in the cache.

@@ -100,16 +100,22 @@ struct SharedRows {
     return *reinterpret_cast<const Vector<Real, N>*>(data + row * kPitch + first);
   }
 
-  template <int Lanes>
-  __device__ auto load(const Pack<int, Lanes>& row) const {
+  // row_at(k) points to lane k's row.
+  template <int Lanes, class RowAt>
+  static __device__ auto load_from(RowAt row_at) {
     RegisterState<Pack<Real, Lanes>, Width> state;
     SCIFUSE_UNROLL
     for (int k = 0; k < Lanes; ++k) {
-      const auto vector = components<Width>(row.lane[k], 0);
+      const auto vector = *reinterpret_cast<const Vector<Real, Width>*>(row_at(k));
       SCIFUSE_UNROLL
       for (int d = 0; d < Width; ++d) state.component[d].lane[k] = vector.element[d];
     }
     return state;
+  }
+
+  template <int Lanes>
+  __device__ auto load(const Pack<int, Lanes>& row) const {
+    return load_from<Lanes>([&](int k) { return data + row.lane[k] * kPitch; });
   }
 
   template <int Lanes>
@@ -132,24 +138,25 @@ __device__ void copy_rows(Real* to, const Real* from, int pitch, int width, int 
   const auto copy = [&]<unsigned Pieces, unsigned N>() {
     using Piece = Vector<Real, N>;
     const unsigned pieces = Pieces > 0 ? Pieces : width / N;
-    // Exact for the 2^15 pieces of a chunk of rows of at most 256.
+    // Exact for the 2^16 pieces of a chunk of rows of at most 256.
     const unsigned reciprocal = (1 << 24) / pieces + 1;
     Piece* const target = reinterpret_cast<Piece*>(to) + chunk * pieces;
     const unsigned skipped = larger(begin - chunk, 0) * pieces, count = larger(end - larger(begin, chunk), 0) * pieces;
-    SCIFUSE_NO_UNROLL
-    for (unsigned round = 0; round < pieces; ++round) {
-      Piece moved[kItems];
+    constexpr int kAtOnce = 4;
+    const auto move = [&](unsigned first) {
+      Piece moved[kAtOnce];
       SCIFUSE_UNROLL
-      for (int k = 0; k < kItems; ++k) {
-        const unsigned e = round * kChunk + 32 * k + lane_index(), row = Pieces > 0 ? e / pieces : e * reciprocal >> 24;
+      for (int k = 0; k < kAtOnce; ++k) {
+        const unsigned e = first + 32 * k, row = Pieces > 0 ? e / pieces : e * reciprocal >> 24;
         moved[k] = reinterpret_cast<const Piece*>(from + int64_t{source(chunk + row)} * pitch)[e - row * pieces];
       }
       SCIFUSE_UNROLL
-      for (int k = 0; k < kItems; ++k) {
-        const unsigned e = round * kChunk + 32 * k + lane_index();
-        if (e - skipped < count) target[e] = moved[k];
+      for (int k = 0; k < kAtOnce; ++k) {
+        if (first + 32 * k - skipped < count) (target + first)[32 * k] = moved[k];
       }
-    }
+    };
+#pragma unroll(Pieces == 1 ? 2 : 1)
+    for (unsigned first = 0; first < kChunk * pieces; first += 32 * kAtOnce) move(first + lane_index());
   };
   constexpr int kVector = 16 / sizeof(Real), kPiece = smaller(Width, kVector);
   if constexpr (Width > 0) {
@@ -164,9 +171,10 @@ __device__ void copy_rows(Real* to, const Real* from, int pitch, int width, int 
 // Writes value(row) for the chunk's rows below `count`.
 template <class T, class Value>
 __device__ void write_striped(T* to, int count, Value value) {
+  const int first = striped_row(0);
   SCIFUSE_UNROLL
-  for (int k = 0; k < kItems; ++k) {
-    if (striped_row(k) < count) to[striped_row(k)] = value(striped_row(k));
+  for (int k = 0; k < kChunk; k += 32) {
+    if (k < count - first) (to + first)[k] = value(first + k);
   }
 }
 

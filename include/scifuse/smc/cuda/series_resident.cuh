@@ -1,118 +1,218 @@
-// A range of a series, for a filter that fits one block's shared memory and resamples systematically.
-// Each step gathers from one buffer of states and predicts into the other. It has three barriers:
-// after the peaks, after the sums, and after the marks, which also covers the next step's parameters.
-// A filter of several tiles needs a fourth, to place them.
+// A range of a series, for a filter that fits the shared memory of one block or one cluster and
+// resamples systematically. A block owns one tile. At each step its workers mark their offspring's
+// slots, in whichever block has them; after a barrier they gather from one buffer of states and
+// predict into the other. Meanwhile the clerk keeps the ledger and prepares the step after, in the
+// second of two scratches.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
 #include "scifuse/smc/cuda/ancestors.cuh"
+#include "scifuse/smc/cuda/clerk.cuh"
 #include "scifuse/smc/cuda/summarise.cuh"
 
 namespace scifuse::smc::cuda {
 
-template <Model M>
-__global__ void __launch_bounds__(kTileThreads * tiles_per_multiprocessor<M>(), 1)
-    series_resident(const __grid_constant__ SeriesIo<typename M::Real> io, const __grid_constant__ typename M::Params params) {
-  using Real = typename M::Real;
-  constexpr int kTiles = tiles_per_multiprocessor<M>();
-  __shared__ TileReduction<Real, kTiles> reduction;
-  __shared__ WeightSum sums[2][kTiles], totals[2];
-  __shared__ TileSlots tile_slots[kTiles];
-  __shared__ Ledger<Real> ledger;
-  __shared__ double offsets[32];  // drawn for 32 steps at a time
-  __shared__ int heaviest[kTiles];
+// A filter's states, whichever block holds them.
+template <class States>
+struct ClusterRows {
+  States own;
+  bool alone;
 
-  const uint32_t item = blockIdx.y * gridDim.x + blockIdx.x;
-  if (item >= io.filters) return;
-  const int tiles = io.num_tiles, P = io.num_particles, D = io.state_size;
-  Block<M> block(params, kResidentSeries);
-  block.count = P;
-  const Summary<Real, kTiles> summary{heaviest, block.moments, D};
-  const M model(params, block.scratch);
-  reduction.open();
-  await_previous_kernel();
-  block.states.stage(Rows<Real>::of(io.particles, io, item), [&](int row) { return block.particle(row); });
-  own_items(block.log_weights) = load_log_weights(io, item, 0, P);
-  Stream stream = uniform_stream(io, item);
-  --stream.time;
-  if (BlockTeam::rank() == 0) ledger.open(io, item);
-  await_copies();
-
-  for (int step = -1;;) {
-    const bool summarise = io.mean && step >= 0, last = step + 1 == io.steps;
-    if (warp_index() == 0 && (step + 1) % 32 == 0) {
-      offsets[lane_index()] = io.resampling.offset(io.batch, item, {stream.key, stream.time + lane_index(), stream.filter});
-    }
-    own_items(block.marks) = {};
-    if (summarise) summary.reset();
-    const auto log_weights = own_items(block.log_weights);
-    const WeighedTile<Real> weighed = weigh(reduction, log_weights, io.needs_squares, [&](const TileScale<Real>& scale) {
-      if (summarise) summary.nominate(scale, log_weights);
+  template <int Lanes>
+  __device__ auto load(const Pack<int, Lanes>& particle) const {
+    if (alone) return own.load(particle);
+    return own.template load_from<Lanes>([&](int k) {
+      const unsigned index = particle.lane[k];
+      return Cluster::in_block(own.data + index % kTile * own.kPitch, index / kTile);
     });
+  }
+};
 
-    WeightSum sum = weighed.sum, squares{};
-    const double offset = offsets[(step + 1) % 32U];
-    TileSlots slots;
-    if (tiles == 1) {
-      if (io.needs_squares) squares = reduction.squares(weighed.scale, 0);
-      slots = Positions(sum, P, offset).of_only_tile();
+template <Model M>
+class ResidentSeries {
+ public:
+  using Real = typename M::Real;
+
+  struct Shared {
+    Desk<Real> desk;
+    TileMoments moments[M::kWidth];
+    Real shift;
+    int heaviest;
+    bool resample;
+  };
+
+  __device__ ResidentSeries(const SeriesIo<Real>& io, const typename M::Params& params, uint32_t item, Shared& shared)
+      : io_(io), params_(params), item_(item), shared_(shared), block_(params, kResidentSeries, worker_threads()) {
+    block_.take_tile(io, Cluster::rank());
+  }
+
+  __device__ void run() {
+    shared_.desk.open(io_.num_tiles);
+    await_previous_kernel();
+    if (!alone()) Cluster::wait();
+    if (block_.warp == block_.warps) {
+      serve();
     } else {
-      if (warp_index() < (io.needs_squares ? 2 : 1)) {
-        const int tile = lane_index(), which = warp_index();
-        if (tile < tiles) sums[which][tile] = which == 0 ? reduction.sum(tile) : reduction.squares(reduction.scale(tile), tile);
-        const WeightSum total = which == 0 ? Weights{nullptr, sums[0], tile_slots, P}.place<WarpTeam>(P, offset) : SumOverTiles<WarpTeam>(sums[1], tiles).sum();
-        if (lane_index() == 0) totals[which] = total;
+      work();
+    }
+    // Another block may still be reading this one's moments.
+    if (alone()) return;
+    Cluster::arrive_without_fence();
+    Cluster::wait();
+  }
+
+ private:
+  __device__ bool alone() const { return io_.num_tiles == 1; }
+  __device__ Summary<Real> summary() const { return {&shared_.heaviest, block_.moments, io_.state_size, block_.warps}; }
+  __device__ Real* scratch(int step) const { return block_.scratch + (step & 1) * M::scratch_size(params_); }
+
+  __device__ void work() {
+    block_.states.stage(Rows<Real>::of(io_.particles, io_, item_), [&](int row) { return block_.particle(row); });
+    own_items(block_.log_weights) = load_log_weights(io_, item_, block_.first, block_.count);
+    Stream stream = uniform_stream(io_, item_);
+    await_copies();
+    for (int step = -1;; ++stream.time) {
+      const Cumulative cumulative = weigh(io_.mean && step >= 0);
+      const TileSlots slots = shared_.desk.slots[static_cast<unsigned>(block_.first) / kTile];
+      if (slots.begin < 0) {
+        const int first = block_.first + chunk_start();
+        return io_.template write_failure<WarpTeam>(item_, step, first, min(first + kChunk, io_.num_particles));
       }
-      __syncthreads();
-      sum = totals[0];
-      if (io.needs_squares) squares = totals[1];
-      slots = tile_slots[reduction.own_tile()];
+      const bool resample = shared_.resample;
+      mark(resample, slots, cumulative);
+      if (++step == io_.steps) break;
+      advance(step, resample, stream);
     }
-    if (BlockTeam::rank() == 0) ledger.record(io, item, step, sum, squares);
-    if (!sum.usable()) {
-      __syncthreads();
-      return io.template write_failure<BlockTeam>(item, step, 0, P);
-    }
+    write_out(io_.out_particles, io_.out_log_weights, item_);
+  }
 
-    const bool resample = io.resamples(step, sum, squares);
-    if (summarise) summary.template sum<smaller(M::kWidth, 4)>(weighed.scale, block.log_weights, block.states);
-    if (!last) {
-      block.prepare(params, io.batch, {item, io.first_step + step + 1, step < 0});
-      if (resample) mark_offspring(block.marks, 0, slots.begin, slots.end, slots, weighed.cumulative, BlockTeam::rank() * kItems);
-    }
-    __syncthreads();
+  __device__ Cumulative weigh(bool summarise) const {
+    TileReduction<Real>& reduction = shared_.desk.reduction;
+    own_items(block_.marks) = {};
+    if (summarise) summary().reset();
+    const auto log_weights = own_items(block_.log_weights);
+    reduction.offer_peak(log_weights);
+    sync_workers();
+    const TileScale<Real> scale = reduction.scale();
+    Cumulative cumulative = reduction.offer_sum(scale, log_weights, io_.needs_squares);
+    if (summarise) summary().nominate(scale, log_weights);
+    sync_all();
+    if (summarise) summary().template sum<smaller(M::kWidth, 4)>(scale, block_.log_weights, block_.states);
+    reduction.finish(cumulative);
+    sync_all();
+    return cumulative;
+  }
 
-    if (summarise && warp_index() == (warp_count() > 1 ? 1 : 0) && lane_index() < D) {
-      const auto of = [&](int tile) { return summary.of(tile, lane_index()); };
-      io.write_moments(item, step, lane_index(), merge_moments<SoloTeam>(sum, sums[0], tiles, of));
+  __device__ void mark(bool resample, const TileSlots& slots, const Cumulative& cumulative) const {
+    const auto mark_with = [&](auto mark_of) {
+      if (resample) mark_offspring(mark_of, slots.begin, slots.end, slots, cumulative, block_.first + BlockTeam::rank() * kItems);
+    };
+    if (alone()) {
+      mark_with([&](int slot) -> int& { return block_.marks[slot]; });
+      return sync_workers();
     }
-    if (last) break;
+    mark_with([&](unsigned slot) -> int& { return *Cluster::in_block(block_.marks + slot % kTile, slot / kTile); });
+    Cluster::arrive();
+    Cluster::wait();
+  }
+
+  __device__ void advance(int step, bool resample, const Stream& stream) {
     if (resample) {
-      fill_gaps(block.marks + chunk_start());
+      fill_gaps(block_.marks + chunk_start());
     } else {
-      keep_particles(block.marks, 0, P);
+      keep_particles(block_.marks, block_.first, block_.count);
     }
+    const Real shift = shared_.shift;
+    const auto ancestor = [&](int row) { return block_.marks[row]; };
+    const ClusterRows<typename Block<M>::States> previous{block_.states, alone()};
+    block_.states = block_.other_states;
+    block_.other_states = previous.own;
+    block_.advance(M(params_, scratch(step)), io_.predict || step > 0, stream, nullptr, previous, block_.states, ancestor,
+                   [&](int row) { return resample ? io_.equal_log_weight : block_.log_weights[row] - shift; });
+    if (!io_.all_particles) return;
+    write_out(io_.all_particles, io_.all_log_weights, io_.row(item_, step));
+    write_striped(io_.all_ancestors + io_.row(item_, step) * io_.num_particles + block_.first, block_.count, ancestor);
+    __syncwarp();
+  }
 
-    ++step;
-    ++stream.time;
-    if (BlockTeam::rank() == 0) ledger.constant = model.constant();
-    const Real shift = io.shift(sum);
-    const auto ancestor = [&](int row) { return block.marks[row]; };
-    const auto previous = block.states;
-    block.states = block.other_states;
-    block.other_states = previous;
-    block.advance(model, io.predict || step > 0, stream, nullptr, previous, block.states, ancestor,
-                  [&](int row) { return resample ? io.equal_log_weight : block.log_weights[row] - shift; });
-    if (io.all_particles) {
-      const int64_t first = io.row(item, step) * P;
-      block.write_states(io.all_particles + first * D, D);
-      block.write_log_weights(io.all_log_weights + first);
-      write_striped(io.all_ancestors + first, P, ancestor);
-      __syncwarp();
+  __device__ void write_out(Real* particles, Real* log_weights, int64_t row) const {
+    block_.write_states(particles + row * io_.num_particles * io_.state_size, io_.state_size);
+    block_.write_log_weights(log_weights + row * io_.num_particles);
+  }
+
+  // Lane l draws for, and keeps the weighing of, every 32nd step, so that the slow parts run side by side.
+  __device__ void serve() const {
+    Desk<Real>& desk = shared_.desk;
+    const bool keeps_ledger = block_.first == 0;
+    Ledger<Real> ledger;
+    if (keeps_ledger) ledger.open(io_, item_);
+    Weighing kept{};
+    double offsets = 0;
+    for (int step = -1;; ++step) {
+      const int turn = (step + 1) & 31, round = turn & 1;
+      const bool last = step + 1 == io_.steps;
+      if (keeps_ledger && step >= 0) {
+        const WeightSum constant = M(params_, scratch(step)).constant();
+        if (lane_index() == turn) kept.constant = constant;
+      }
+      if (!last) prepare_all<M, WarpTeam>(params_, io_.batch, {item_, io_.first_step + step + 1, step < 1}, scratch(step + 1));
+      if (turn == 0) {
+        Stream stream = io_.stream(item_);
+        stream.time += step + lane_index();
+        offsets = io_.resampling.offset(io_.batch, item_, stream);
+      }
+      const double offset = from_lane(offsets, turn);
+
+      sync_all();
+      WeightSum squares = io_.needs_squares ? desk.reduction.squares() : WeightSum{};
+      const WeightSum sum = desk.place(io_, offset, round, squares);
+      if (io_.needs_squares) squares = desk.total_of_second(io_, round, squares);
+      if (lane_index() == 0) {
+        shared_.resample = !last && io_.resamples(step, sum, squares);
+        shared_.shift = io_.shift(sum);
+      }
+      sync_all();
+
+      if (sum.usable()) share_moments(step, round, sum, last);
+      if (lane_index() == turn) kept = {sum, squares, kept.constant};
+      const bool ends = last || !sum.usable();
+      if (keeps_ledger && (ends || turn == 31)) ledger.template record<WarpTeam>(io_, item_, step - turn, turn + 1, kept);
+      if (ends) return;
     }
   }
-  block.write_states(io.out_particles + int64_t{item} * P * D, D);
-  block.write_log_weights(io.out_log_weights + int64_t{item} * P);
+
+  // In a cluster this is also the clerk's part in the barrier after the marks.
+  __device__ void share_moments(int step, int round, const WeightSum& sum, bool last) const {
+    const int size = io_.mean && step >= 0 ? io_.state_size : 0, d = lane_index();
+    if (alone()) {
+      if (d < size) io_.write_moments(item_, step, d, moments_of_only_tile(sum, summary().of(d)));
+      return;
+    }
+    if (d < size) shared_.moments[d] = summary().of(d);
+    if (d == 0 && !last) shared_.desk.mailbox.expect(io_.num_tiles);
+    __syncwarp();
+    Cluster::arrive();
+    Cluster::wait();
+    // The last blocks take them, since the first keeps the ledger.
+    for (int own = io_.num_tiles - 1 - block_.first / kTile; own < size; own += io_.num_tiles) {
+      const Moments merged = merge_moments<WarpTeam>(sum, shared_.desk.mailbox.sums[round][0], io_.num_tiles,
+                                                     [&](int tile) { return *Cluster::in_block(shared_.moments + own, tile); });
+      if (d == 0) io_.write_moments(item_, step, own, merged);
+    }
+  }
+
+  const SeriesIo<Real>& io_;
+  const typename M::Params& params_;
+  uint32_t item_;
+  Shared& shared_;
+  Block<M> block_;
+};
+
+template <Model M>
+__global__ void __launch_bounds__(kTileThreads + kResidentSeries.extra_threads, blocks_per_multiprocessor<M>(kResidentSeries))
+    series_resident(const __grid_constant__ SeriesIo<typename M::Real> io, const __grid_constant__ typename M::Params params, const uint32_t first_item) {
+  __shared__ typename ResidentSeries<M>::Shared shared;
+  ResidentSeries<M>(io, params, first_item + Cluster::index(), shared).run();
 }
 
 }  // namespace scifuse::smc::cuda

@@ -2,7 +2,7 @@
 // whole range, so a filter that fits the L2 cache stays there. At each step a block takes some tiles
 // of slots: it finds their ancestors in the weights published at the step before, gathers and
 // predicts them, and publishes their own. The crew then meets, and places the tiles among the slots:
-// each block for itself if they are few, and otherwise the first block for all, at a second meeting.
+// each block for itself if they are few, and otherwise some blocks for all, at a second meeting.
 //
 // States alternate between the output and the workspace, so as to end in the output. Weights and
 // moments alternate between two sets, so that no block overwrites what a slower one is reading.
@@ -54,12 +54,13 @@ class TiledSeries {
     TileSlots slots[3][kFewTiles];  // of the weights, and of the two residual sets
     WeightSum totals[2];
     Ledger<Real> ledger;
+ WeightSum constant;
     double offset;
     int heaviest;
   };
 
   __device__ TiledSeries(const SeriesIo<Real>& io, const typename M::Params& params, const Workspace<Real>& work, Shared& shared)
-      : io_(io), params_(params), work_(work), shared_(shared), block_(params, kTiledSeries),
+      : io_(io), params_(params), work_(work), shared_(shared), block_(params, kTiledSeries, BlockTeam::size()),
         crew_{work.arrivals + blockIdx.y * work.kArrivalPitch, static_cast<int>(gridDim.x), static_cast<int>(blockIdx.x)} {}
 
   __device__ void run(uint32_t item) {
@@ -92,7 +93,7 @@ class TiledSeries {
   __device__ bool few_tiles() const { return io_.num_tiles <= kFewTiles; }
   __device__ int64_t first_particle() const { return int64_t{item_} * io_.num_particles; }
   __device__ Real* scratch() const { return kInShared ? block_.scratch : work_.scratch + blockIdx.y * work_.scratch_pitch; }
-  __device__ Summary<Real> summary() const { return {&shared_.heaviest, block_.moments, io_.state_size}; }
+  __device__ Summary<Real> summary() const { return {&shared_.heaviest, block_.moments, io_.state_size, warp_count()}; }
 
   __device__ Weights weights(int set) const {
     Weights found = work_.weights(io_, blockIdx.y, set);
@@ -136,7 +137,7 @@ class TiledSeries {
         search_ancestors<Real>(io_, item_, before, weights(set_ ^ 1), residuals(), block_.marks, first, count);
       });
     } else {
-      own_items(block_.log_weights) = load_log_weights<Real>(io_.out_log_weights + first_particle(), 1, first, count);
+      own_items(block_.log_weights) = load_log_weights<Real>(io_.out_log_weights + first_particle() + first, 1, count);
       keep_particles(block_.marks, first, count);
     }
 
@@ -171,40 +172,42 @@ class TiledSeries {
     own_items(block_.marks) = {};
     if (summarise) summary().reset();
     const auto log_weights = own_items(block_.log_weights);
-    const WeighedTile<Real> weighed = weigh(shared_.reduction, log_weights, io_.needs_squares, [&](const TileScale<Real>& scale) {
+    const Cumulative cumulative = weigh(shared_.reduction, log_weights, io_.needs_squares, [&](const TileScale<Real>& scale) {
       if (summarise) summary().nominate(scale, log_weights);
     });
     const Weights own = weights(set_);
-    publish(own, tile, weighed.cumulative, weighed.sum);
-    if (io_.needs_squares && BlockTeam::rank() == 0) own.sums[io_.num_tiles + tile] = shared_.reduction.squares(weighed.scale, 0);
+    publish(own, tile, cumulative, shared_.reduction.sum());
+    if (io_.needs_squares && BlockTeam::rank() == 0) own.sums[io_.num_tiles + tile] = shared_.reduction.squares();
     if (!summarise) return;
-    if constexpr (kInShared) {
-      summary().template sum<smaller(M::kWidth, 4)>(weighed.scale, block_.log_weights, block_.states);
+ const TileScale<Real> scale = shared_.reduction.scale();
+ if constexpr (kInShared) {
+      summary().template sum<smaller(M::kWidth, 4)>(scale, block_.log_weights, block_.states);
     } else {
-      summary().template sum<4>(weighed.scale, block_.log_weights, own_rows(states_after(step)));
+      summary().template sum<4>(scale, block_.log_weights, own_rows(states_after(step)));
     }
     __syncthreads();
     SCIFUSE_NO_UNROLL
-    for (int d = BlockTeam::rank(); d < io_.state_size; d += BlockTeam::size()) moments(d)[tile] = summary().of(0, d);
+    for (int d = BlockTeam::rank(); d < io_.state_size; d += BlockTeam::size()) moments(d)[tile] = summary().of(d);
   }
 
   // Returns whether the filter goes on.
   __device__ bool conclude(int step) {
     const bool last = step + 1 == io_.steps;
     const Occasion next{item_, io_.first_step + step + 1, step < 0};
-    if (keeps_ledger() && step >= 0) shared_.ledger.constant = M(params_, scratch()).constant();
+    if (keeps_ledger() && step >= 0) shared_.constant = M(params_, scratch()).constant();
     crew_.meet([&] {
       if (BlockTeam::rank() == (warp_count() > 1 ? 32 : 0)) shared_.offset = io_.resampling.offset(io_.batch, item_, stream_);
       if constexpr (kInShared) {
-        if (!last) block_.prepare(params_, io_.batch, next);
+        if (!last) block_.prepare(params_, io_.batch, next, warp_count() - 1 - block_.warp, warp_count());
       }
     });
 
     WeightSum* const totals = few_tiles() ? shared_.totals : work_.totals + 2 * blockIdx.y;
     if (few_tiles()) {
-      if (warp_index() == 0) place<WarpTeam>(io_, weights(set_), shared_.offset, totals);
-    } else if (crew_.rank == 0) {
-      place_in_block(io_, weights(set_), shared_.offset, totals);
+      if (block_.warp == 0) place<WarpTeam>(io_, weights(set_), shared_.offset, totals, 0, 1);
+      if (block_.warp == (warp_count() > 1 ? 1 : 0)) sum_squares<WarpTeam>(io_, weights(set_), totals);
+    } else {
+      place_in_blocks(io_, weights(set_), shared_.offset, totals, crew_.rank, placing_parts(), crew_.rank + 1 == crew_.size);
     }
     if constexpr (!kInShared) {
       if (crew_.rank == 0 && !last) prepare_all<M, BlockTeam>(params_, io_.batch, next, scratch());
@@ -212,7 +215,7 @@ class TiledSeries {
     share_placing(!kInShared);
 
     const WeightSum sum = totals[0], squares = io_.needs_squares ? totals[1] : WeightSum{};
-    if (keeps_ledger()) shared_.ledger.record(io_, item_, step, sum, squares);
+    if (keeps_ledger()) record(io_, item_, step, shared_, sum, squares);
     if (!sum.usable()) {
       __syncthreads();
       for (int tile = crew_.rank; tile < io_.num_tiles; tile += crew_.size) {
@@ -232,17 +235,28 @@ class TiledSeries {
     crew_.meet();
   }
 
+  __device__ int placing_parts() const { return min(crew_.size, smc::placing_parts(io_.num_tiles, BlockTeam::size())); }
+
   template <class Team>
-  static __device__ void place(const SeriesIo<Real>& io, const Weights& weights, double offset, WeightSum* totals) {
-    const WeightSum sum = weights.place<Team>(io.num_particles, offset);
-    if (Team::rank() == 0) totals[0] = sum;
+  static __device__ void place(const SeriesIo<Real>& io, const Weights& weights, double offset, WeightSum* totals, int part, int parts) {
+    const WeightSum sum = weights.place<Team>(io.num_particles, offset, part, parts);
+    if (Team::rank() == 0 && part == 0) totals[0] = sum;
+  }
+
+  template <class Team>
+  static __device__ void sum_squares(const SeriesIo<Real>& io, const Weights& weights, WeightSum* totals) {
     if (!io.needs_squares) return;
     const WeightSum squares = SumOverTiles<Team>(weights.sums + io.num_tiles, io.num_tiles).sum();
     if (Team::rank() == 0) totals[1] = squares;
   }
 
-  static __device__ __noinline__ void place_in_block(const SeriesIo<Real>& io, Weights weights, double offset, WeightSum* totals) {
-    place<BlockTeam>(io, weights, offset, totals);
+  static __device__ __noinline__ void place_in_blocks(const SeriesIo<Real>& io, Weights weights, double offset, WeightSum* totals, int part, int parts, bool squares) {
+    if (part < parts) place<BlockTeam>(io, weights, offset, totals, part, parts);
+    if (squares) sum_squares<BlockTeam>(io, weights, totals);
+  }
+
+  static __device__ __noinline__ void record(const SeriesIo<Real>& io, uint32_t item, int step, Shared& shared, WeightSum sum, WeightSum squares) {
+    shared.ledger.template record<SoloTeam>(io, item, step, 1, {sum, squares, shared.constant});
   }
 
   // The components are dealt out to blocks or, if the tiles are few, to warps.
@@ -258,13 +272,13 @@ class TiledSeries {
     write.template operator()<WarpTeam>(first + (warp_count() - 1 - warp_index()) * blocks, blocks * warp_count());
   }
 
-  static __device__ __noinline__ void place_residuals(Residuals residuals, int num_slots) { residuals.place<BlockTeam>(num_slots); }
+  static __device__ __noinline__ void place_residuals(Residuals residuals, int num_slots, int part, int parts) { if (part < parts) residuals.place<BlockTeam>(num_slots, part, parts); }
 
   __device__ void split() {
     SCIFUSE_NO_UNROLL
     for (int tile = crew_.rank; tile < io_.num_tiles; tile += crew_.size) split_residuals(weights(set_), residuals(), tile);
     crew_.meet();
-    if (few_tiles() || crew_.rank == 0) place_residuals(residuals(), io_.num_particles);
+    place_residuals(residuals(), io_.num_particles, few_tiles() ? 0 : crew_.rank, few_tiles() ? 1 : placing_parts());
     share_placing(false);
   }
 
@@ -283,11 +297,11 @@ class TiledSeries {
 
 // The grid is (blocks in a crew, crews).
 template <Model M>
-__global__ void __launch_bounds__(kTileThreads, tiles_per_multiprocessor<M>())
+__global__ void __launch_bounds__(kTileThreads, blocks_per_multiprocessor<M>(kTiledSeries))
     series_tiled(const __grid_constant__ SeriesIo<typename M::Real> io, const __grid_constant__ typename M::Params params,
                  const __grid_constant__ Workspace<typename M::Real> work) {
   __shared__ typename TiledSeries<M>::Shared shared;
-  shared.reduction.open();
+  shared.reduction.open(warp_count());
   await_previous_kernel();
   TiledSeries<M> series(io, params, work, shared);
   for (int64_t item = blockIdx.y; item < io.filters; item += gridDim.y) series.run(static_cast<uint32_t>(item));

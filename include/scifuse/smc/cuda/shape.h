@@ -6,18 +6,19 @@
 
 namespace scifuse::smc {
 
-// More particles a thread make the scans cheaper, but leave fewer warps to hide latency.
-inline constexpr int kItems = 4;
-inline constexpr int kChunk = 32 * kItems;  // a warp's particles
 inline constexpr int kTileWarps = kTile / kChunk;
 inline constexpr int kTileThreads = kTile / kItems;
-// The most tiles of a filter that the resident step takes: Hopper's largest cluster.
+// The most tiles of a filter that the resident path takes: Hopper's largest cluster.
 inline constexpr int kMaxClusterTiles = 16;
 // Every kernel's static shared memory is less than this.
 inline constexpr int kStaticSharedBytes = 5 * 1024;
+inline constexpr int kPlacingThreads = 512;
 
 SCIFUSE_INLINE int threads_for(int particles) { return ceil_div(particles, kChunk) * 32; }
 SCIFUSE_INLINE int tile_threads(int particles) { return threads_for(smaller(particles, kTile)); }
+
+// Every block that places some of a filter's tiles reads all their sums, so there are only so many.
+SCIFUSE_INLINE int placing_parts(int tiles, int threads) { return smaller(ceil_div(tiles, threads), 64); }
 
 // The padding keeps a warp's 16-byte accesses to different rows in different banks.
 template <class Real>
@@ -26,21 +27,31 @@ SCIFUSE_INLINE constexpr int shared_pitch(int width) {
   return width > kVector ? width + kVector : width;
 }
 
-// More tiles hide each other's loads and barriers, but leave each thread fewer registers.
-template <class M>
-SCIFUSE_INLINE constexpr int tiles_per_multiprocessor() {
-  constexpr int kRealBytes = sizeof(typename M::Real), kBytes = M::kWidth * kRealBytes;
-  if (kBytes == 0 || kBytes > 32) return 2;
-  return kBytes > 16 || kRealBytes > 4 ? 3 : 4;
-}
-
-// How much of each kind a kernel keeps in dynamic shared memory, for each of its particles.
+// What a kernel's block holds.
 struct Holding {
-  int marks;
+  int marks;  // for each particle
   int states;
+  int scratches;
+  int extra_threads;  // a clerk (clerk.cuh), or none
+  int registers;      // for the smallest states: fewer let more blocks hide each other's waits
 };
-// The resident step resamples twice a tile of slots at a time, so an average tile needs one round.
-inline constexpr Holding kResidentStep{2, 1}, kResidentSeries{1, 2}, kTiledStep{0, 1}, kTiledSeries{1, 1};
+#ifndef R1
+#define R1 64
+#define R2 80
+#define R3 80
+#endif
+// The step resamples twice a tile of slots at a time, so that an average tile needs one round.
+inline constexpr Holding kStep{2, 1, 1, 32, R1};
+inline constexpr Holding kResidentSeries{1, 2, 2, 32, R2};
+inline constexpr Holding kTiledSeries{1, 1, 1, 0, R3};
+
+template <class M>
+SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(Holding holding) {
+  constexpr int kRealBytes = sizeof(typename M::Real), kBytes = M::kWidth * kRealBytes;
+  int registers = kBytes > 0 && kBytes <= 16 && kRealBytes == 4 ? holding.registers : 128;
+  if (kBytes > 32) registers = kItems == 8 ? 200 : 112;
+  return larger(65536 / (registers * (kTileThreads + holding.extra_threads)), 1);
+}
 
 // Byte offsets. A model of run-time size keeps its states and scratch in global memory.
 template <class M>
@@ -48,8 +59,9 @@ struct SharedLayout {
   using Real = typename M::Real;
   int marks, log_weights, states, state_bytes, moments;
 
+  // `threads` are those that have particles.
   SCIFUSE_INLINE SharedLayout(const typename M::Params& params, Holding holding, int threads)
-      : marks(M::kWidth > 0 ? M::scratch_size(params) * int{sizeof(Real)} : 0),
+      : marks(M::kWidth > 0 ? holding.scratches * M::scratch_size(params) * int{sizeof(Real)} : 0),
         log_weights(marks + threads * kItems * holding.marks * int{sizeof(int)}),
         states(log_weights + threads * kItems * int{sizeof(Real)}),
         state_bytes(threads * kItems * shared_pitch<Real>(M::kWidth) * int{sizeof(Real)}),
@@ -60,5 +72,18 @@ struct SharedLayout {
     return moments + threads / 32 * 3 * round_up(summarised, 4) * int{sizeof(Real)};
   }
 };
+
+// What a launch of the step's kernel does once a tile is weighted.
+enum class StepPass : unsigned char {
+  whole,      // resamples it, with the rest of its block or cluster
+  sums,       // publishes its sums and, for a model of run-time size, its states and weights
+  offspring,  // resamples it, now that the tiles have been placed; the prediction was repeated
+  weighted,   // writes it out as it is
+};
+
+// The `offspring` pass cuts the output into spans, and has a helper block for all but the first two.
+// Shorter spans balance a degenerate filter better, but launch more helpers that find nothing.
+inline constexpr int kSpan = 16 * kTile;
+SCIFUSE_INLINE int helpers_for(int particles) { return larger(ceil_div(particles, kSpan) - 2, 0); }
 
 }  // namespace scifuse::smc

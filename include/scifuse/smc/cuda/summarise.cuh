@@ -1,4 +1,4 @@
-// Sums the moments of a block's tiles (moments.h), after their weights.
+// Sums the moments of a block's tile (moments.h), after their weights.
 #pragma once
 
 #include "scifuse/smc/cuda/weigh.cuh"
@@ -27,30 +27,31 @@ __device__ Real sum_each(const Real* values) {
 }
 
 // In order, with the block synchronising between each: reset(), nominate(), sum(), of().
-template <class Real, int Tiles = 1>
+template <class Real>
 struct Summary {
-  int* heaviest;  // [Tiles]
+  int* heaviest;
   Real* parts;    // [warps, 3, pitch]: the first and second moments, and the centre
   int size;
+  int warps;
 
   __device__ int pitch() const { return (size + 3) & -4; }
 
   __device__ void reset() const {
-    if (BlockTeam::rank() < Tiles) heaviest[threadIdx.x] = Tiles * kTile;
+    if (BlockTeam::rank() == 0) *heaviest = kTile;
   }
 
   __device__ void nominate(const TileScale<Real>& scale, const Vector<Real, kItems>& log_weights) const {
     int own = kItems;
     SCIFUSE_UNROLL
     for (int k = kItems - 1; k >= 0; --k) own = log_weights.element[k] == scale.peak ? k : own;
-    if (own < kItems) atomicMin(heaviest + TileReduction<Real, Tiles>::own_tile(), BlockTeam::rank() * kItems + own);
+    if (own < kItems) atomicMin(heaviest, BlockTeam::rank() * kItems + own);
   }
 
   // `N` components at a time.
   template <int N, class States>
   __device__ void sum(const TileScale<Real>& scale, const Real* log_weights, const States& states) const {
-    const int nominated = heaviest[TileReduction<Real, Tiles>::own_tile()];
-    const int centre_row = nominated < Tiles * kTile ? nominated : 0;
+    const int nominated = *heaviest;
+    const int centre_row = nominated < kTile ? nominated : 0;
     Real weight[kItems];
     int row[kItems];
     SCIFUSE_UNROLL
@@ -80,12 +81,12 @@ struct Summary {
     }
   }
 
-  __device__ TileMoments of(int tile, int d) const {
-    const Real* part = parts + tile * kTileWarps * 3 * pitch() + d;
+  __device__ TileMoments of(int d) const {
+    const Real* part = parts + d;
     Real first = 0, second = 0;
     SCIFUSE_UNROLL
     for (int w = 0; w < kTileWarps; ++w) {
-      if (tile * kTileWarps + w >= warp_count()) continue;
+      if (w >= warps) continue;
       first += part[3 * w * pitch()];
       second += part[(3 * w + 1) * pitch()];
     }

@@ -32,17 +32,13 @@ __device__ inline Limbs from_lane(const Limbs& x, int lane) {
   return {from_lane(x.high, lane), from_lane(x.low, lane)};
 }
 
-// Inclusive, over the first `Lanes` lanes. The shuffle itself says which lanes have one to add.
+// Inclusive, over the first `Lanes` lanes.
 template <int Lanes = 32>
 __device__ double warp_scan(double x) {
   SCIFUSE_UNROLL
   for (int step = 1; step < Lanes; step *= 2) {
-    asm volatile(
-        "{.reg .b32 low, high; .reg .f64 before; .reg .pred p; mov.b64 {low, high}, %0;"
-        "shfl.sync.up.b32 low|p, low, %1, 0, -1; shfl.sync.up.b32 high, high, %1, 0, -1;"
-        "mov.b64 before, {low, high}; @p add.f64 %0, %0, before;}"
-        : "+d"(x)
-        : "r"(step));
+    // A factor of 0 or 1 takes one instruction to choose, where a choice of doubles takes two.
+    x = fma(__shfl_up_sync(kFullWarp, x, step), __hiloint2double(lane_index() >= step ? 0x3ff00000 : 0, 0), x);
   }
   return x;
 }
@@ -51,7 +47,7 @@ __device__ inline Limbs warp_scan(const Limbs& x) { return {warp_scan(x.high), w
 
 // It fetches into shared memory.
 struct WarpTeam {
-  using Group = WarpTeam;
+ static constexpr bool kSmallSums = true;
 
   static __device__ int rank() { return lane_index(); }
   static __device__ int size() { return 32; }
@@ -67,10 +63,7 @@ struct WarpTeam {
     const T through = warp_scan(x);
     return {through, from_lane(through, 31)};
   }
-  template <class T>
-  static __device__ T first(const T& x) {
-    return from_lane(x, 0);
-  }
+  static __device__ double from(double x, int member) { return from_lane(x, member); }
 
   template <class T>
   static __device__ void fetch(T* to, const T* from) {
@@ -84,7 +77,7 @@ struct WarpTeam {
 };
 
 struct BlockTeam {
-  using Group = WarpTeam;
+ static constexpr bool kSmallSums = false;
 
   static __device__ int rank() { return static_cast<int>(threadIdx.x); }
   static __device__ int size() { return static_cast<int>(blockDim.x); }

@@ -10,24 +10,33 @@ struct Cumulative {
   double at[kItems + 1];
 
   static __device__ Cumulative load(const double* tile) {
-    const auto items = own_items(const_cast<double*>(tile));
-    Cumulative loaded{{threadIdx.x > 0 ? tile[threadIdx.x * kItems - 1] : 0}};
+    Cumulative loaded;
+    const double before_warp = warp_index() > 0 ? tile[chunk_start() - 1] : 0;
     SCIFUSE_UNROLL
-    for (int k = 0; k < kItems; ++k) loaded.at[k + 1] = items.element[k];
+    for (int k = 0; k < kItems; k += 2) {
+      const Vector<double, 2> two = pair(const_cast<double*>(tile), k);
+      loaded.at[k + 1] = two.element[0];
+      loaded.at[k + 2] = two.element[1];
+    }
+    const double before = __shfl_up_sync(kFullWarp, loaded.at[kItems], 1);
+    loaded.at[0] = lane_index() > 0 ? before : before_warp;
     return loaded;
   }
 
   __device__ void store(double* tile) const {
-    Vector<double, kItems> items;
     SCIFUSE_UNROLL
-    for (int k = 0; k < kItems; ++k) items.element[k] = at[k + 1];
-    own_items(tile) = items;
+    for (int k = 0; k < kItems; k += 2) pair(tile, k) = {{at[k + 1], at[k + 2]}};
   }
 
   __device__ void add(double before) {
     at[0] = before;
     SCIFUSE_UNROLL
     for (int k = 1; k <= kItems; ++k) at[k] += before;
+  }
+
+ private:
+  static __device__ Vector<double, 2>& pair(double* tile, int k) {
+    return *reinterpret_cast<Vector<double, 2>*>(tile + Weights::stored_at(threadIdx.x * kItems) + Weights::stored_at(k));
   }
 };
 
@@ -47,104 +56,89 @@ __device__ Real peak_of(const Vector<Real, kItems>& log_weights) {
   return is_nan(peak) ? infinity<Real>() : peak;
 }
 
-// Each warp's part of its tile's sums, in shared memory. Every thread calls offer_peak(), then
-// offer_sum(), and then any whole warp may read the sums; the block synchronises between each.
-template <class Real, int Tiles = 1>
-struct TileReduction {
-  double total[Tiles * kTileWarps];
-  Real peak[Tiles * kTileWarps];
-  Real square[Tiles * kTileWarps];
-
-  static __device__ int own_tile() { return Tiles > 1 ? warp_index() / kTileWarps : 0; }
+// Each warp's part of the tile's sums, in shared memory. The warps that have particles call
+// offer_peak(), synchronise, and call offer_sum(). After another barrier any thread may read the sums.
+template <class Real>
+struct alignas(16) TileReduction {
+  Vector<double, kTileWarps> total;
+  Vector<Real, kTileWarps> peak, square;
+  double exponent;
 
   // Once, for the warps that a short tile lacks.
-  __device__ void open() {
-    if (BlockTeam::rank() < warp_count() || BlockTeam::rank() >= Tiles * kTileWarps) return;
-    total[threadIdx.x] = square[threadIdx.x] = 0;
-    peak[threadIdx.x] = -infinity<Real>();
+  __device__ void open(int warps) {
+    if (BlockTeam::rank() < warps || BlockTeam::rank() >= kTileWarps) return;
+    total.element[threadIdx.x] = square.element[threadIdx.x] = 0;
+    peak.element[threadIdx.x] = -infinity<Real>();
   }
 
   __device__ void offer_peak(const Vector<Real, kItems>& log_weights) {
     const Real largest = warp_max(peak_of(log_weights));
-    if (lane_index() == 0) peak[warp_index()] = largest;
+    if (lane_index() == 0) peak.element[warp_index()] = largest;
   }
 
-  __device__ TileScale<Real> scale(int tile = own_tile()) const {
-    const auto peaks = reinterpret_cast<const Vector<Real, kTileWarps>*>(peak)[tile];
-    Real largest = peaks.element[0];
-    SCIFUSE_UNROLL
-    for (int w = 1; w < kTileWarps; ++w) largest = fmax(largest, peaks.element[w]);
-    return TileScale<Real>(largest);
+  __device__ TileScale<Real> scale() const {
+    return TileScale<Real>(reduce(peak, [](Real a, Real b) { return fmax(a, b); }));
   }
 
   // Returns the thread's own running sum, and at index 0 the sum before it within the warp.
   __device__ Cumulative offer_sum(const TileScale<Real>& scale, const Vector<Real, kItems>& log_weights, bool squares) {
     Cumulative own;
-    Real sum_of_squares = 0;
+    Real weight[kItems];
     SCIFUSE_UNROLL
     for (int k = 0; k < kItems; ++k) {
-      const Real weight = scale.weight(log_weights.element[k]);
-      const double whole = scale.quantise(weight);
+      weight[k] = scale.weight(log_weights.element[k]);
+      const double whole = scale.quantise(weight[k]);
       own.at[k + 1] = k == 0 ? whole : own.at[k] + whole;
-      sum_of_squares = Math<Real>::mul_add(weight, weight, sum_of_squares);
     }
     const double through = warp_scan(own.at[kItems]);
     own.at[0] = through - own.at[kItems];
-    if (lane_index() == 31) total[warp_index()] = through;
+    if (lane_index() == 31) total.element[warp_index()] = through;
+    if (BlockTeam::rank() == 0) exponent = scale.exponent;
     if (squares) {
-      sum_of_squares = warp_sum(sum_of_squares);
-      if (lane_index() == 0) square[warp_index()] = sum_of_squares;
+      Real sum = 0;
+      SCIFUSE_UNROLL
+      for (const Real w : weight) sum = Math<Real>::mul_add(w, w, sum);
+      sum = warp_sum(sum);
+      if (lane_index() == 0) square.element[warp_index()] = sum;
     }
     return own;
   }
 
-  // Turns what offer_sum() returned into cumulative weights, and returns the tile's total.
-  __device__ double finish(Cumulative& own) const {
-    const double part = total[own_tile() * kTileWarps + lane_index() % kTileWarps];
-    const double through = warp_scan<kTileWarps>(part);
-    own.add(own.at[0] + from_lane(through - part, warp_index() % kTileWarps));
-    return from_lane(through, kTileWarps - 1);
+  // Turns what offer_sum() returned into cumulative weights.
+  __device__ void finish(Cumulative& own) const {
+    const auto totals = total;
+    double before = own.at[0];
+    SCIFUSE_UNROLL
+    for (int w = 0; w + 1 < kTileWarps; ++w) before = fma(totals.element[w], __hiloint2double(warp_index() > w ? 0x3ff00000 : 0, 0), before);
+    own.add(before);
   }
 
-  // These two are for any one thread.
-  __device__ WeightSum sum(int tile) const { return {scale(tile).exponent, add_up<double>(total, tile)}; }
-  __device__ WeightSum squares(const TileScale<Real>& scale, int tile) const {
-    return scale.squares(add_up<Real>(square, tile));
-  }
+  __device__ WeightSum sum() const { return {exponent, reduce(total, [](double a, double b) { return a + b; })}; }
+  __device__ WeightSum squares() const { return sum_of_squares(exponent, reduce(square, [](Real a, Real b) { return a + b; })); }
 
  private:
-  template <class T>
-  static __device__ T add_up(const T* parts, int tile) {
-    const auto all = reinterpret_cast<const Vector<T, kTileWarps>*>(parts)[tile];
-    const T* x = all.element;
-    return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
+  template <class T, class Combine>
+  static __device__ T reduce(Vector<T, kTileWarps> parts, Combine combine) {
+    SCIFUSE_UNROLL
+    for (int half = kTileWarps / 2; half > 0; half /= 2) {
+      SCIFUSE_UNROLL
+      for (int w = 0; w < half; ++w) parts.element[w] = combine(parts.element[w], parts.element[w + half]);
+    }
+    return parts.element[0];
   }
-} __align__(16);
-
-template <class Real>
-struct WeighedTile {
-  TileScale<Real> scale;
-  Cumulative cumulative;
-  WeightSum sum;
 };
 
-// All the stages. between(scale) runs in every thread between the two barriers.
-template <class Real, int Tiles, class Between>
-__device__ WeighedTile<Real> weigh(TileReduction<Real, Tiles>& reduction, const Vector<Real, kItems>& log_weights,
-                                   bool squares, Between between) {
+// All the stages, in a block whose every warp has particles. between(scale) runs before the second barrier.
+template <class Real, class Between>
+__device__ Cumulative weigh(TileReduction<Real>& reduction, const Vector<Real, kItems>& log_weights, bool squares, Between between) {
   reduction.offer_peak(log_weights);
   __syncthreads();
   const TileScale<Real> scale = reduction.scale();
   Cumulative cumulative = reduction.offer_sum(scale, log_weights, squares);
   between(scale);
   __syncthreads();
-  const double total = reduction.finish(cumulative);
-  return {scale, cumulative, {scale.exponent, total}};
-}
-
-template <class Real, int Tiles>
-__device__ WeighedTile<Real> weigh(TileReduction<Real, Tiles>& reduction, const Vector<Real, kItems>& log_weights, bool squares = false) {
-  return weigh(reduction, log_weights, squares, [](const TileScale<Real>&) {});
+  reduction.finish(cumulative);
+  return cumulative;
 }
 
 __device__ inline void publish(const Weights& weights, int tile, const Cumulative& cumulative, const WeightSum& sum) {

@@ -1,0 +1,53 @@
+"""Runs clang-tidy on every C++ and CUDA source of a build, and so on the headers they include."""
+
+import concurrent.futures
+import json
+import os
+import pathlib
+import shlex
+import shutil
+import subprocess
+import sys
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+
+
+def flags_for(entry: dict[str, str]) -> list[str]:
+    """Those of the compiler's arguments that clang needs."""
+    words, kept = iter(shlex.split(entry["command"])), ["-std=c++20"]
+    for word in words:
+        if word == "--options-file":
+            path = pathlib.Path(entry["directory"], next(words))
+            kept += flags_for(entry | {"command": path.read_text()})
+        elif word == "-isystem":
+            kept += [word, next(words)]
+        elif word.startswith(("-I", "-D", "-m")):
+            kept.append(word)
+    return kept
+
+
+def check(entry: dict[str, str]) -> bool:
+    flags = flags_for(entry)
+    if entry["file"].endswith(".cu"):
+        toolkit = pathlib.Path(shutil.which("nvcc") or "nvcc").resolve().parent.parent
+        flags += ["-xcuda", f"--cuda-path={toolkit}", "--cuda-device-only", "--offload-arch=sm_90a", "-nocudalib"]
+        flags += [f"-isystem{toolkit}/include/cccl", "-Wno-unknown-cuda-version"]
+    done = subprocess.run(["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True)
+    if done.returncode != 0:
+        print(done.stdout, done.stderr, flush=True)
+    return done.returncode == 0
+
+
+def main() -> None:
+    entries = json.loads(pathlib.Path(sys.argv[1], "compile_commands.json").read_text())
+    ours = tuple(str(ROOT / folder) for folder in ("src", "python", "tests"))
+    # A file that is built for several instruction sets is checked once, for the last.
+    files = {entry["file"]: entry for entry in entries if entry["file"].startswith(ours)}
+    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = list(pool.map(check, files.values()))
+    print(f"clang-tidy: {sum(passed)} of {len(passed)} files pass")
+    sys.exit(0 if passed and all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()

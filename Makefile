@@ -1,0 +1,45 @@
+# Every target does its own set-up, in .venv. The GPU code is built if nvcc is found.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include python src tests/cpp -type f -not -name '*.pyc')
+NATIVE := $(filter %.h %.cpp %.cuh %.cu,$(SOURCES))
+
+.PHONY: demo test lint format
+demo: .venv/scifuse .venv/group-demo
+	mkdir -p out
+	$(BIN)/python -m scifuse
+	$(BIN)/python examples/nile.py --plot out/nile.png
+	$(BIN)/python examples/alignment.py --plot out/alignment.png
+
+test: .venv/scifuse .venv/group-test
+	build/cmake/tests/cpp/scifuse_tests --gtest_brief=1
+	$(BIN)/python -m pytest -q
+
+lint: .venv/scifuse .venv/group-test .venv/group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/python .ci/tidy.py build/cmake
+
+format: .venv/group-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+.venv/pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	touch $@
+
+.PRECIOUS: .venv/group-%
+.venv/group-%: pyproject.toml .venv/pip
+	$(BIN)/python -m pip install --quiet --no-compile --group $*
+	touch $@
+
+# With the build's own tools in .venv, a change recompiles only what it touches.
+.venv/scifuse: $(SOURCES) .venv/group-build
+	$(BIN)/python -m pip install --no-build-isolation -Cbuild-dir=build/cmake -Ccmake.define.SCIFUSE_TESTS=ON .
+	touch $@

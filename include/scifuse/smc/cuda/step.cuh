@@ -1,0 +1,262 @@
+// One step. A block owns one tile, whose states stay in its shared memory from the load to the store,
+// and writes its own particles' offspring wherever they fall. A filter of one block or one cluster
+// takes a single pass. A larger one is predicted twice, first for its sums and then for its offspring,
+// which moves fewer bytes than storing the prediction would. There a heavy tile would leave one block
+// with all the work, so a tile's own block stops at the end of the span after the one it starts in,
+// and each span's helper covers what reaches it from further back.
+#pragma once
+
+#include "scifuse/smc/cuda/advance.cuh"
+#include "scifuse/smc/cuda/ancestors.cuh"
+#include "scifuse/smc/cuda/clerk.cuh"
+
+namespace scifuse::smc::cuda {
+
+template <Model M>
+class Step {
+ public:
+  using Real = typename M::Real;
+
+  __device__ Step(const StepIo<Real>& io, const typename M::Params& params, const Workspace<Real>& work, StepPass pass, Desk<Real>& desk)
+      : io_(io), params_(params), work_(work), pass_(pass), desk_(desk), block_(params, kStep, worker_threads()) {}
+
+  __device__ void run() {
+    desk_.open(pass_ == StepPass::whole ? io_.num_tiles : 1);
+    if (!find_tile()) return;
+    block_.take_tile(io_, tile_);
+    const bool clerk = block_.warp == block_.warps;
+    if (clerk) {
+      await_previous_kernel();
+    } else {
+      load();
+    }
+    // The clerk, which has nothing else to load, takes the first part alone.
+    if constexpr (kInShared) block_.prepare(params_, io_.batch, {item(), 0, true}, clerk ? 0 : 1 + block_.warp, clerk ? 1 << 20 : block_.warps);
+    await_copies();
+    __syncthreads();
+    if (pass_ == StepPass::whole && io_.num_tiles > 1) Cluster::wait();
+    if (clerk) return serve();
+    predict();
+    if (pass_ != StepPass::weighted) weigh_and_resample();
+  }
+
+ private:
+  static constexpr bool kInShared = Block<M>::kInShared;
+
+  __device__ uint32_t item() const { return io_.first_item + place_; }
+  __device__ int64_t first_slot() const { return int64_t{item()} * io_.num_particles; }
+  __device__ Weights weights() const { return work_.weights(io_, place_); }
+  __device__ M model() const { return M(params_, kInShared ? block_.scratch : work_.scratch + place_ * work_.scratch_pitch); }
+
+  // Returns false in a helper that has nothing to do.
+  __device__ bool find_tile() {
+    if (pass_ == StepPass::whole) {
+      place_ = Cluster::index();
+      tile_ = Cluster::rank();
+      return true;
+    }
+    // Backwards the second time, so helpers come first, and then the tiles that are still in the cache.
+    const bool again = pass_ == StepPass::offspring;
+    const unsigned blocks = io_.num_tiles + (again ? helpers_for(io_.num_particles) : 0);
+    const unsigned index = again ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    place_ = index / blocks;
+    tile_ = static_cast<int>(index - place_ * blocks);
+    if (tile_ < io_.num_tiles) return true;
+    span_ = tile_ - io_.num_tiles + 2;
+    await_previous_kernel();
+    const TileSlots* slots = weights().slots;
+    if (slots[0].begin < 0) return false;
+    tile_ = owner_of(slots, io_.num_tiles, span_ * kSpan);
+    return slots[tile_].begin / kSpan + 2 <= span_;
+  }
+
+  __device__ void clear_marks() const {
+    SCIFUSE_UNROLL
+    for (int k = 0; k < kStep.marks; ++k) own_items(block_.marks + k * block_.warps * kChunk) = {};
+  }
+
+  __device__ void load() const {
+    const auto particles = Rows<Real>::of(io_.particles, io_, item());
+    const Real* log_weights = given_log_weights(io_, item(), block_.first);
+    clear_marks();
+    await_previous_kernel();
+    if constexpr (kInShared) block_.states.stage(particles, [&](int row) { return block_.particle(row); });
+    const int64_t stride = io_.log_weights.stride[0];
+    if (!io_.log_weights.data || stride != 1 || block_.count < chunk_start() + kChunk || !is_aligned(log_weights, 16)) {
+      own_items(block_.log_weights) = load_log_weights(log_weights, stride, block_.count);
+      return;
+    }
+    constexpr int kVector = 16 / sizeof(Real);
+    const int own = chunk_start() + lane_index() * kVector;
+    SCIFUSE_UNROLL
+    for (int k = 0; k < kChunk; k += 32 * kVector) copy_async<16>(block_.log_weights + own + k, log_weights + own + k);
+  }
+
+  __device__ void predict() const {
+    const Stream stream = uniform_stream(io_, item());
+    const auto normals = Rows<Real>::of(io_.normals, io_, item());
+    const auto prior = [&](int row) { return block_.log_weights[row]; };
+    const int D = io_.state_size;
+    const bool weighted = pass_ == StepPass::weighted;
+    if constexpr (kInShared) {
+      block_.advance(model(), io_.predict, stream, &normals, block_.states, block_.states, [](int row) { return row; }, prior);
+      if (weighted) block_.write_states(io_.out_particles + first_slot() * D, D);
+    } else {
+      Real* const to = weighted ? io_.out_particles + first_slot() * D : work_.states_at(place_);
+      block_.advance(model(), io_.predict, stream, &normals, Rows<Real>::of(io_.particles, io_, item()),
+                     Rows<Real>::dense(to + int64_t{block_.first} * D, D), [&](int row) { return block_.particle(row); }, prior);
+    }
+    if (weighted) block_.write_log_weights(io_.out_log_weights + first_slot());
+  }
+
+  __device__ void weigh_and_resample() const {
+    TileReduction<Real>& reduction = desk_.reduction;
+    const auto log_weights = own_items(block_.log_weights);
+    reduction.offer_peak(log_weights);
+    sync_workers();
+    Cumulative cumulative = reduction.offer_sum(reduction.scale(), log_weights, false);
+    sync_all();
+    reduction.finish(cumulative);
+    if constexpr (!kInShared) {
+      cumulative.store(weights().cumulative + block_.first);
+    } else if (pass_ != StepPass::sums) {
+      sync_all();
+      const TileSlots slots = desk_.slots[pass_ == StepPass::whole ? tile_ : 0];
+      if (slots.begin < 0) return write_failure();
+      if (span_ == 0) write_striped(io_.out_log_weights + first_slot() + block_.first, block_.count, [&](int) { return io_.equal_log_weight; });
+      const int begin = span_ > 0 ? span_ * kSpan : slots.begin;
+      write_offspring(slots, begin, min(slots.end, (begin & -kSpan) + (span_ > 0 ? 1 : 2) * kSpan), cumulative);
+    }
+  }
+
+  __device__ void write_failure() const {
+    const int first = block_.first + chunk_start();
+    io_.template write_failure<WarpTeam>(item(), first, min(first + kChunk, io_.num_particles));
+  }
+
+  __device__ void write_offspring(const TileSlots& slots, int begin, int end, const Cumulative& cumulative) const {
+    const int round = block_.warps * kChunk, window = kStep.marks * round, D = io_.state_size;
+    for (int base = begin & -kChunk;;) {
+      const int low = max(begin, base), high = min(end, base + window);
+      int* const marks = block_.marks;
+      mark_offspring([&](int slot) -> int& { return marks[slot - base]; }, low, high, slots, cumulative, BlockTeam::rank() * kItems);
+      sync_workers();
+      const int64_t first = first_slot() + base;
+      SCIFUSE_NO_UNROLL
+      for (int chunk = block_.warp * kChunk; chunk < high - base; chunk += round) {
+        fill_gaps(marks + chunk);
+        copy_rows<M::kWidth>(io_.out_particles + first * D, block_.states.data, block_.states.kPitch, D, chunk, low - base, high - base,
+                             [&](int row) { return marks[row]; });
+        if (!io_.ancestors) continue;
+        SCIFUSE_NO_UNROLL
+        for (int row = max(chunk, low - base) + lane_index(); row < min(chunk + kChunk, high - base); row += 32) {
+          io_.ancestors[first + row] = block_.first + marks[row];
+        }
+      }
+      base += window;
+      if (base >= end) return;
+      __syncwarp();
+      clear_marks();
+      sync_workers();
+    }
+  }
+
+  __device__ void serve() const {
+    prefetch();
+    if (pass_ == StepPass::weighted) return;
+    if (pass_ == StepPass::offspring) {
+      if (lane_index() == 0) desk_.slots[0] = weights().slots[tile_];
+      sync_all();
+      return sync_all();
+    }
+    WeightSum prior{}, constant{};
+    if (io_.log_likelihood) {
+      prior = sum_prior();
+      constant = model().constant();
+    }
+    if (pass_ == StepPass::sums) {
+      sync_all();
+      if (lane_index() > 0) return;
+      weights().sums[tile_] = desk_.reduction.sum();
+      weights().sums[io_.num_tiles + tile_] = prior;
+      if (tile_ == 0) work_.totals[2 * place_] = constant;
+    } else if constexpr (kInShared) {
+      const double offset = io_.resampling.offset(io_.batch, item(), io_.stream(item()));
+      sync_all();
+      const WeightSum sum = desk_.place(io_, offset, 0, prior);
+      sync_all();
+      if (!io_.log_likelihood || tile_ > 0) return;
+      const double log_likelihood = log_ratio(sum, desk_.total_of_second(io_, 0, prior), constant);
+      if (lane_index() == 0) io_.log_likelihood[item()] = log_likelihood;
+    }
+  }
+
+  __device__ WeightSum sum_prior() const {
+    const Real* given = given_log_weights(io_, item(), block_.first);
+    Vector<Real, kItems> log_weights[kTileWarps];
+    Real peak = -infinity<Real>();
+    SCIFUSE_UNROLL
+    for (int w = 0; w < kTileWarps; ++w) {
+      if (w < block_.warps) log_weights[w] = load_log_weights(given, io_.log_weights.stride[0], block_.count, w * kChunk + lane_index() * kItems);
+    }
+    SCIFUSE_UNROLL
+    for (int w = 0; w < kTileWarps; ++w) {
+      if (w < block_.warps) peak = fmax(peak, peak_of(log_weights[w]));
+    }
+    const TileScale<Real> scale(warp_max(peak));
+    double totals[2] = {};
+    SCIFUSE_UNROLL
+    for (int w = 0; w < kTileWarps; ++w) {
+      if (w >= block_.warps) break;
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kItems; ++k) totals[k % 2] += scale.quantise(scale.weight(log_weights[w].element[k]));
+    }
+    return {scale.exponent, warp_sum(totals[0] + totals[1])};
+  }
+
+  // Keeps memory busy while this block computes, with the tile of the block that will take its place.
+  __device__ void prefetch() const {
+    if (io_.ahead == 0) return;
+    const bool backwards = pass_ == StepPass::offspring;
+    const int64_t index = int64_t{place_} * io_.num_tiles + tile_ + (backwards ? -io_.ahead : io_.ahead);
+    if (index < 0 || (!backwards && index >= gridDim.x)) return;
+    const uint32_t place = static_cast<uint32_t>(index) / io_.num_tiles;
+    const int tile = static_cast<int>(index - place * io_.num_tiles);
+    const auto fetch = [&](const Strided& array, int width) {
+      if (!array.data || array.stride[0] != width || (width > 1 && array.stride[1] != 1)) return;
+      prefetch_range(array.at<Real>(io_.batch, io_.first_item + place) + int64_t{tile} * kTile * width, io_.tile_size(tile) * width * sizeof(Real));
+    };
+    fetch(io_.particles, io_.state_size);
+    fetch(io_.log_weights, 1);
+    fetch(io_.normals, io_.state_size);
+  }
+
+  const StepIo<Real>& io_;
+  const typename M::Params& params_;
+  const Workspace<Real>& work_;
+  StepPass pass_;
+  Desk<Real>& desk_;
+  Block<M> block_;
+  uint32_t place_ = 0;
+  int tile_ = 0;
+  int span_ = 0;  // a helper's
+};
+
+// A model of run-time size has too much scratch for shared memory: a block prepares each filter's
+// in the workspace beforehand.
+template <Model M>
+__global__ void step_prepare(const __grid_constant__ StepIo<typename M::Real> io,
+                             const __grid_constant__ typename M::Params params, const Workspace<typename M::Real> work) {
+  await_previous_kernel();
+  prepare_all<M, BlockTeam>(params, io.batch, {io.first_item + blockIdx.x, 0, true}, work.scratch + blockIdx.x * work.scratch_pitch);
+}
+
+template <Model M>
+__global__ void __launch_bounds__(kTileThreads + kStep.extra_threads, blocks_per_multiprocessor<M>(kStep))
+    step(const __grid_constant__ StepIo<typename M::Real> io, const __grid_constant__ typename M::Params params,
+         const __grid_constant__ Workspace<typename M::Real> work, const StepPass pass) {
+  __shared__ Desk<typename M::Real> desk;
+  Step<M>(io, params, work, pass, desk).run();
+}
+
+}  // namespace scifuse::smc::cuda

@@ -1,0 +1,42 @@
+"""The series with the `particles` package, whose own linear-Gaussian model is slower than this."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import particles
+
+from scifuse.bench.timing import Candidate
+
+
+@dataclasses.dataclass
+class _Bootstrap(particles.FeynmanKac):  # type: ignore[misc]
+    y: Any
+    A: Any
+    C: Any
+    q: float
+    r: float
+
+    def __post_init__(self) -> None:
+        self.T = len(self.y)
+        self.rng = np.random.default_rng(0)
+
+    def M0(self, count: int) -> Any:
+        return self.rng.standard_normal((count, len(self.A)))
+
+    def M(self, t: int, x: Any) -> Any:
+        return x @ self.A.T + self.q * self.rng.standard_normal(x.shape)
+
+    def logG(self, t: int, previous: Any, x: Any) -> Any:
+        residual = self.y[t] - x @ self.C.T
+        return np.einsum("po,po->p", residual, residual) * (-0.5 / self.r**2)
+
+
+def series(tensors: list[Any], q: float, r: float, count: int) -> Candidate:
+    y, A, C = (tensor.double().numpy() for tensor in tensors)
+
+    def run() -> None:
+        for own in y:
+            particles.SMC(_Bootstrap(own, A, C, q, r), count, ESSrmin=1, collect="off").run()
+
+    return Candidate(run, y.shape[1])

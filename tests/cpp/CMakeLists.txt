@@ -1,0 +1,16 @@
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+set(BUILD_GMOCK OFF)
+FetchContent_Declare(GTest
+  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON
+  FIND_PACKAGE_ARGS)
+FetchContent_MakeAvailable(GTest)
+
+add_executable(scifuse_tests test_plans.cpp test_simd.cpp)
+target_link_libraries(scifuse_tests PRIVATE scifuse openblas GTest::gtest_main)
+if(SCIFUSE_CUDA)
+  target_sources(scifuse_tests PRIVATE test_nvrtc.cpp)
+  target_compile_definitions(scifuse_tests PRIVATE SCIFUSE_INCLUDE="${PROJECT_SOURCE_DIR}/include")
+  target_link_libraries(scifuse_tests PRIVATE CUDA::nvrtc)
+endif()
+add_test(NAME scifuse_tests COMMAND scifuse_tests)
