@@ -67,7 +67,7 @@ if(SCIFUSE_CUDA)
   target_sources(scifuse PRIVATE ${smc_kernels} src/runtime/cuda.cpp
     src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp src/opm/cuda/finish.cu src/opm/cuda/fold.cu
     src/opm/cuda/fused.cu src/opm/cuda/pack.cu src/opm/cuda/pairs.cu src/opm/cuda/project.cu
-    src/opm/cuda/project_tiles.cu)
+    src/opm/cuda/pairs_small.cu src/opm/cuda/project_tiles.cu)
   target_include_directories(scifuse SYSTEM PRIVATE "${CUTLASS_ROOT}/source/include")
   target_link_libraries(scifuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from scifuse import paths
+from scifuse._adapters import torch as torch_adapter
 
 HAS_CUDA = len(paths.devices()) > 1 and torch.cuda.is_available()
 DEVICES = ["cpu", "cuda"] if HAS_CUDA else ["cpu"]
@@ -62,8 +63,10 @@ def opm_device(request):
 
 
 @pytest.fixture(autouse=True)
-def _poison_new_memory():
+def _poison_new_memory(monkeypatch):
     """Fills torch's fresh arrays with NaN, so that an output that is not overwritten shows."""
+    for name in ("_empty_on_cpu", "_empty_on_cuda"):
+        monkeypatch.setattr(torch_adapter, name, torch_adapter._empty)
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False)

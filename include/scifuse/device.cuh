@@ -15,6 +15,17 @@ __device__ inline int warp_count() { return static_cast<int>(blockDim.x / 32); }
 // need no reconvergence and what follows from it can use the warp's own registers.
 __device__ inline int uniform_warp_index() { return __shfl_sync(kFullWarp, warp_index(), 0); }
 
+// Takes a block's index apart, the fastest-moving coordinate first.
+struct Digits {
+  unsigned rest;
+
+  __device__ int take(unsigned count) {
+    const unsigned digit = rest % count;
+    rest /= count;
+    return static_cast<int>(digit);
+  }
+};
+
 // N values that move as one access, or as several of 16 bytes.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {

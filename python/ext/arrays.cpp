@@ -152,7 +152,14 @@ Host::Host(const nb::tuple& host, nb::handle like, Device device)
 }
 
 Host::Output Host::allocate(const Shape& shape, DType dtype) const {
-  nb::object array = empty_(like_, to_tuple(shape), name_of(dtype));
+  static const auto& names = *[] {
+    auto* all = new std::vector<nb::str>;
+    for (int code = 0; code <= static_cast<int>(DType::int64); ++code) all->emplace_back(name_of(static_cast<DType>(code)));
+    return all;
+  }();
+  Shape strides = shape;
+  strides.size = Tensor::contiguous(nullptr, dtype, shape).stride;
+  nb::object array = empty_(like_, to_tuple(shape), to_tuple(strides), names[static_cast<int>(dtype)]);
   const Tensor tensor = Viewer()("the result", array);
   void* data = const_cast<void*>(tensor.data);
   if (!tensor.device.is_cuda()) prefer_huge_pages(data, shape.count() * size_of(dtype));

@@ -48,7 +48,7 @@ class Viewer {
   std::vector<nb::ndarray<nb::ro>> held_;
 };
 
-// What a call has from the adapter of its arrays' library: a tuple of empty(like, shape, dtype),
+// What a call has from the adapter of its arrays' library: a tuple of empty(like, shape, strides, dtype),
 // the stream, and the number of threads (0 for the default).
 class Host {
  public:

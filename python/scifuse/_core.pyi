@@ -2,8 +2,8 @@ import enum
 from collections.abc import Callable
 from typing import Any
 
-# empty(like, shape, dtype), the stream, and the number of threads (0 for the default).
-_Host = tuple[Callable[[Any, tuple[int, ...], str], Any], int, int]
+# empty(like, shape, strides, dtype), the stream, and the number of threads (0 for the default).
+_Host = tuple[Callable[[Any, tuple[int, ...], tuple[int, ...], str], Any], int, int]
 
 class Isa(enum.Enum):
     baseline = 0

@@ -143,7 +143,7 @@ Problem sizes_of(const Plan& plan, const Args& args) {
   p.pair_channels = static_cast<int>(args.weights.out_weight.shape.size[0]);
   const bool cuda = on_cuda(plan);
   p.padded_depth = round_up(p.depth, plan.path == Path::fused ? kStageDepth : 1);
-  p.padded_channels = round_up(p.channels, cuda ? 32 : 1);
+  p.padded_channels = round_up(p.channels, cuda ? 64 : 1);
   p.padded_hidden = round_up(p.hidden, !cuda ? 1 : plan.path == Path::general ? 8 : kHidden);
   p.padded_pair_channels = round_up(p.pair_channels, cuda ? 8 : 1);
   const Range all{0, args.msa.shape.from_end(2)};
@@ -170,6 +170,8 @@ Call lay_out(Arena& arena, const Plan& plan, const Args& args) {
   p.mask_type = args.mask ? args.mask->dtype : DType::uint8;
   p.result_type = plan.dtype;
   p.norm_eps = args.norm_eps;
+ p.channel_share = 1.0 / p.channels;
+ p.first_slab_share = 1.0 / smaller(p.channels, 64);
   p.normalise = {args.convention, args.count_eps};
 
   lay_out_weights(arena, call, args);

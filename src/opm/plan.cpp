@@ -11,7 +11,7 @@ constexpr int64_t kCpuBlockBytes = int64_t{2} << 20;
 constexpr int64_t kCpuFoldBytes = int64_t{256} << 10;
 constexpr int64_t kBlockColumns = 256;
 // The fused kernel does more work than the shallow one past this depth, but on faster instructions.
-constexpr int kFusedFromDepth = 13;
+constexpr int kFusedFromDepth = 9;
 constexpr int kMostShallowDepth = 64;
 // A CPU thread is worth waking for about this many multiply-adds.
 constexpr double kWorkPerThread = 1e6;

@@ -62,6 +62,7 @@ struct Problem {
   int depth, channels, hidden, pair_channels;
   int padded_depth, padded_channels, padded_hidden, padded_pair_channels;
   double norm_eps;
+ double channel_share, first_slab_share;  // one over all the channels, and over the first 64
   Normalisation normalise;
   CleanWeights weights;
   Projected side[2];

@@ -34,14 +34,28 @@ inline constexpr int64_t kMostBlocks = int64_t{1} << 30;  // in one launch
 
 inline bool on_cuda(const Plan& plan) { return plan.device.compute_capability > 0; }
 
-// How many blocks of a kernel the whole device is sure to hold. `threads` are those with particles.
+// How many blocks of a kernel the whole device is sure to hold.
 template <class M>
-int blocks_at_once(const DeviceProperties& device, Holding holding, int threads, int dynamic_bytes) {
+int blocks_at_once(const DeviceProperties& device, Holding holding, int spread, int particles, int dynamic_bytes) {
   constexpr int kReservedBytes = 1024, kMostResidentBlocks = 16;
   const int by_memory = (device.shared_bytes_per_block + kReservedBytes) / (dynamic_bytes + kStaticSharedBytes + kReservedBytes);
-  
-  const int warps = blocks_per_multiprocessor<M>(holding) * (kTileThreads + holding.extra_threads) / 32;
-  return device.multiprocessors * std::min({by_memory, warps * 32 / (threads + holding.extra_threads), kMostResidentBlocks});
+  const int by_registers = blocks_per_multiprocessor<M>(holding, spread) * block_threads(holding, spread) /
+                           block_threads(holding, spread, tile_threads(particles));
+  return device.multiprocessors * std::min({by_memory, by_registers, kMostResidentBlocks});
+}
+
+// Calls body.template operator()<Spread>(). A wide state leaves room for few blocks, so it is always
+// spread; a narrow one only if the blocks are too few to fill the device.
+template <class M, class Body>
+void with_spread(const DeviceProperties& device, int particles, int64_t blocks, Body body) {
+  if constexpr (M::kWidth * sizeof(typename M::Real) > 32) {
+    body.template operator()<2>();
+  } else {
+    if constexpr (M::kWidth > 0) {
+      if (particles > kChunk / 2 && blocks <= device.multiprocessors) return body.template operator()<2>();
+    }
+    body.template operator()<1>();
+  }
 }
 
 // What sets the size of the workspace. Resampling alone has a state of size 0.

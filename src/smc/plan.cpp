@@ -80,7 +80,7 @@ class Planner {
   // Every block of every crew must run at once. Returns the number of crews.
   int64_t choose_crews(int64_t most) {
     const int capacity = with_model<Real>(plan_.model_width, [&]<class M>() {
-      return blocks_at_once<M>(plan_.device, kTiledSeries, tile_threads(plan_.num_particles), dynamic_bytes(kTiledSeries));
+      return blocks_at_once<M>(plan_.device, kTiledSeries, 1, plan_.num_particles, dynamic_bytes(kTiledSeries));
     });
     const auto crews_of = [&](int size) { return std::min<int64_t>({filters_, most, capacity / size}); };
     double best = infinity<double>();

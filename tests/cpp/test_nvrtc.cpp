@@ -13,11 +13,12 @@ TEST(Nvrtc, CompilesTheFiltersKernels) {
     #include "scifuse/smc/cuda/series_tiled.cuh"
     #include "scifuse/smc/cuda/step.cuh"
     #include "scifuse/smc/linear_gaussian.h"
+    using M = scifuse::smc::LinearGaussian<float, 2>;
   )";
   nvrtcProgram program = nullptr;
   ASSERT_EQ(nvrtcCreateProgram(&program, source, "filter.cu", 0, nullptr, nullptr), NVRTC_SUCCESS);
-  for (const std::string kernel : {"step", "series_resident", "series_tiled"}) {
-    nvrtcAddNameExpression(program, ("scifuse::smc::cuda::" + kernel + "<scifuse::smc::LinearGaussian<float, 2>>").c_str());
+  for (const std::string kernel : {"step<M, 1>", "series_resident<M, 2>", "series_tiled<M>"}) {
+    nvrtcAddNameExpression(program, ("scifuse::smc::cuda::" + kernel ).c_str());
   }
   const std::array options{"-std=c++20", "-arch=sm_90", "--fmad=false", "-default-device", "-I" SCIFUSE_INCLUDE};
   const nvrtcResult status = nvrtcCompileProgram(program, options.size(), options.data());

@@ -11,6 +11,7 @@ struct Io {
   int num_particles;
   int num_tiles;
   int state_size;
+ 
   bool predict;  // at the first observation
   bool common_noise;
   uint32_t time;
@@ -59,8 +60,9 @@ template <class Real>
 struct StepIo : Io<Real> {
   uint32_t first_item;  // of this launch, within the batch
   bool resample;        // if not, the outputs are the weighted particles
- int ahead;  // how many blocks run at once, and so how far ahead to prefetch
-  int32_t* ancestors;   // [batch, slots]
+ int ahead;  // how many tiles ahead a GPU's block prefetches, or 0
+  uint32_t launch_tiles;
+ int32_t* ancestors;   // [batch, slots]
   Strided normals;      // [P, D], or null to draw them
 
   template <class Team>

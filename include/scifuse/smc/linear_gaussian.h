@@ -3,9 +3,7 @@
 
 #include "scifuse/smc/linear_gaussian_prepare.h"
 
-#ifndef LANES
-#define LANES 4
-#endif
+
 
 namespace scifuse::smc {
 
@@ -16,7 +14,7 @@ class LinearGaussian {
   using Params = LinearGaussianParams;
   static constexpr int kWidth = Width;
   // More lanes share each parameter load, but cost registers.
-  static constexpr int kLanes = Width * sizeof(Real) > 64 ? 1 : sizeof(Real) == 4 && Width > 0 ? LANES : 2;
+  static constexpr int kLanes = Width * sizeof(Real) > 64 ? 1 : sizeof(Real) == 4 && Width > 0 && Width <= 4 ? 4 : 2;
 
   static SCIFUSE_INLINE int scratch_size(const Params& params) { return Layout(params).end; }
 
@@ -63,7 +61,15 @@ class LinearGaussian {
           }
         }
       }
-      add_product(sum, scratch_ + at_.A + first, pitch, x);
+      if (!Layout::kSkipsZeros || scratch_[Layout::kCoupled] != 0) {
+        add_product(sum, scratch_ + at_.A + first, pitch, x);
+      } else {
+        SCIFUSE_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const int d = Width > 0 ? r : smaller(first + r, at_.state_size - 1);
+          sum[r] = M::mul_add(M::splat(scratch_[at_.A + d * (pitch + 1)]), x[d], sum[r]);
+        }
+      }
       SCIFUSE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         if (Width > 0 || first + r < at_.state_size) next.set(first + r, sum[r]);

@@ -33,8 +33,11 @@ struct LinearGaussianLayout {
   static constexpr int kRows = Width > 0 ? Width : 16;
   static constexpr int kPanel = Width > 0 ? 2 : 8;
 
-  // Flags, 0 or 1. The failure is NaN if Q is no covariance.
-  static constexpr int kProcessCorrelated = 0, kProcessFailure = 1, kSensorCorrelated = 2;
+  // Whether a diagonal A, as of independent components, is worth a branch.
+ static constexpr bool kSkipsZeros = Width == 0 || Width > 4;
+
+ // Flags, 0 or 1. The failure is NaN if Q is no covariance.
+  static constexpr int kProcessCorrelated = 0, kProcessFailure = 1, kSensorCorrelated = 2, kCoupled = 3;
 
   int state_size, observation_size, padded_observation;
   int drift, deviation;

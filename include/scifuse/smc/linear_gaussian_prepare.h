@@ -26,7 +26,11 @@ class LinearGaussianPreparation {
     fetch(is_A ? params_.A : params_.Q, at_.state_size, at_.pitch(),
           [&](int row, int column) { return first + column * at_.pitch() + row; });
     Team::await();
-    if (!is_A) process_noise();
+    if (!is_A) return process_noise();
+    if constexpr (Layout::kSkipsZeros) {
+      const bool coupled = has_off_diagonal(scratch_ + at_.A);
+      if (Team::rank() == 0) scratch_[Layout::kCoupled] = coupled ? 1 : 0;
+    }
   }
 
  private:
@@ -78,13 +82,16 @@ class LinearGaussianPreparation {
     });
   }
 
+  SCIFUSE_INLINE bool has_off_diagonal(const Real* matrix) const {
+    bool found = false;
+    for_each(at_.pitch() * at_.pitch(), [&](unsigned e) { found |= e % (at_.pitch() + 1) != 0 && matrix[e] != 0; });
+    return Team::any(found);
+  }
+
   SCIFUSE_INLINE void process_noise() const {
     const SquareMatrix<Real> Q{scratch_ + at_.Q, at_.state_size, at_.pitch()};
-    bool correlated = false, failed = false;
-    if (params_.Q.data) {
-      for_each(Q.pitch * Q.pitch, [&](unsigned e) { correlated |= e % (Q.pitch + 1) != 0 && Q.data[e] != 0; });
-      correlated = Team::any(correlated);
-    }
+    const bool correlated = params_.Q.data && has_off_diagonal(Q.data);
+ bool failed = false;
     for_each(Q.pitch, [&](int d) {
       failed |= !is_variance(Q(d, d), false);
       const auto scale = static_cast<Real>(d < Q.size ? params_.process_scale : 0);

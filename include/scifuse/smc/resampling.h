@@ -9,10 +9,7 @@
 namespace scifuse::smc {
 
 // A GPU thread's particles. More make the scans cheaper, but leave fewer warps to hide latency.
-#ifndef ITEMS
-#define ITEMS 8
-#endif
-inline constexpr int kItems = ITEMS;
+inline constexpr int kItems = 8;
 inline constexpr int kChunk = 32 * kItems;  // a warp's
 
 // Where one tile lies among the slots. Systematic resampling gives it [begin, end).

@@ -44,7 +44,7 @@ struct SeriesIo : Io<Real> {
   }
 
   // Weights that are not resampled are lowered by this, so that they stay near zero.
-  static SCIFUSE_INLINE Real shift(const WeightSum& sum) { return static_cast<Real>(sum.exponent * kLn2); }
+  SCIFUSE_INLINE Real shift(int step, const WeightSum& sum) const { return step < 0 && this->time == 0 ? 0 : static_cast<Real>(sum.exponent * kLn2); }
 
   SCIFUSE_INLINE void write_moments(uint32_t item, int step, int d, const Moments& moments) const {
     mean[row(item, step) * this->state_size + d] = static_cast<Real>(moments.mean);
@@ -99,7 +99,7 @@ struct Ledger {
     const int rank = Team::rank(), step = first + rank;
     const bool failed = !own.sum.usable();
     const double log_total = own.sum.log();
-    const double next_prior = io.resamples(step, own.sum, own.squares) ? log_equal : log_total - io.shift(own.sum);
+    const double next_prior = io.resamples(step, own.sum, own.squares) ? log_equal : log_total - io.shift(step, own.sum);
     const double neighbour = Team::from(next_prior, larger(rank - 1, 0));
     double term = step < 0 ? 0 : log_total - (rank > 0 ? neighbour : log_prior) + own.constant.log();
     if (failed) term = log_total;

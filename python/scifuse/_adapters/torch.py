@@ -14,6 +14,8 @@ DTYPES = {
     for name in ("float16", "bfloat16", "float32", "float64", "uint8", "int32", "int64")
 }
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_guards: Any = torch._C._dynamo.guards
+Sizes = tuple[int, ...]
 _library = torch.library.Library("scifuse", "DEF")
 
 
@@ -35,18 +37,29 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     return getattr(torch.ops.scifuse, name).default
 
 
-def _empty(like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+def _empty(like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Any:
     return like.new_empty(shape, dtype=DTYPES[dtype])
 
 
+# What torch.compile's own code allocates with, in a third of the time. CUDA's takes the current device.
+def _empty_on_cpu(like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Any:
+    return _guards._empty_strided_cpu(shape, strides, DTYPES[dtype])
+
+
+def _empty_on_cuda(like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Any:
+    return _guards._empty_strided_cuda(shape, strides, DTYPES[dtype])
+
+
 def host(like: Tensor) -> tuple[Any, int, int]:
-    if like.is_cuda:
-        return _empty, torch._C._cuda_getCurrentRawStream(like.get_device()), 0
-    return _empty, 0, torch.get_num_threads()
+    if not like.is_cuda:
+        return _empty_on_cpu, 0, torch.get_num_threads()
+    index = like.get_device()
+    empty = _empty_on_cuda if index == torch._C._cuda_getDevice() else _empty
+    return empty, torch._C._cuda_getCurrentRawStream(index), 0
 
 
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tensors]
 
 
 def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:

@@ -31,19 +31,14 @@ def candidate(function: Callable[..., Any], tensors: list[Any], repeats: int) ->
     return Candidate(lambda: jitted(*arguments), repeats, jax.block_until_ready)
 
 
-def stepper(tensors: list[Any], q: float, r: float, repeats: int) -> Candidate:
-    """Takes `repeats` steps from (particles, log_weights, y, A, C)."""
+def stepper(tensors: list[Any], q: float, r: float) -> Candidate:
+    """One step from (particles, log_weights, y, A, C)."""
     batched = jax.vmap(_one_filter, (0, 0, 0, 0, None, None, None, None))
 
-    def run(key: Any, x: Any, log_w: Any, y: Any, A: Any, C: Any) -> Any:
-        def advance(state: Any, step_key: Any) -> Any:
-            return batched(jax.random.split(step_key, len(x)), *state, y, A, C, q, r)[:2], None
+    def run(key: Any, x: Any, *rest: Any) -> Any:
+        return batched(jax.random.split(key, len(x)), x, *rest, q, r)[:2]
 
-        if repeats == 1:
-            return advance((x, log_w), key)[0]
-        return jax.lax.scan(advance, (x, log_w), jax.random.split(key, repeats))[0]
-
-    return candidate(run, tensors, repeats)
+    return candidate(run, tensors, 1)
 
 
 def scanned(step: Callable[..., Any], start: Callable[[Any], Any], tensors: list[Any], count: int) -> Candidate:

@@ -53,13 +53,7 @@ class StepCase:
         if self.device == "cpu":
             plain = {"eager": functools.partial(plain_torch.step, x, log_w, y, module.A, module.C, q, r)}
             return timed(ours, self.clock), timed(dict(plain), self.clock)
-        baselines = timed(
-            {
-                "compiled, search": compiled(plain_torch.step, *inputs, q, r, True),
-                "compiled, scatter": compiled(plain_torch.step, *inputs, q, r, False),
-            },
-            self.clock,
-        )
+        baselines = _compiled_steps((*inputs, q, r), self.clock)
         return timed(ours, self.clock), baselines | self._jax(inputs, q, r)
 
     def _jax(self, inputs: list[Any], q: float, r: float) -> Candidates:
@@ -67,8 +61,7 @@ class StepCase:
             return {}
         from scifuse.bench import plain_jax
 
-        repeats = {"jax": 1} | ({"jax, scanned": 50} if self.clock == "graph" else {})
-        return {name: plain_jax.stepper(inputs, q, r, count) for name, count in repeats.items()}
+        return {"jax": plain_jax.stepper(inputs, q, r)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,8 +103,7 @@ class SeriesCase:
         if self.device == "cuda":
             x = torch.randn(self.filters, self.particles, 4, device=self.device)
             step = (x, torch.zeros_like(x[..., 0]), y[:, 0].contiguous(), A, C, q, r)
-            calls = {"compiled, search": compiled(plain_torch.step, *step, True), "compiled, scatter": compiled(plain_torch.step, *step, False)}
-            found |= timed(calls, "graph")
+            found |= _compiled_steps(step, "graph")
         elif importlib.util.find_spec("particles"):
             from scifuse.bench import with_particles
 
@@ -129,6 +121,14 @@ class SeriesCase:
     @property
     def against(self) -> str | None:
         return "particles" if self.device == "cpu" else None
+
+
+def _compiled_steps(arguments: tuple[Any, ...], clock: str) -> Candidates:
+    # Its default, a split scan, fails to compile for a batch of long rows in torch 2.11.
+    filters, count = arguments[1].shape
+    options = {"split_reductions": filters == 1 or count <= 8192}
+    ways = {"compiled, search": True, "compiled, scatter": False}
+    return timed({name: compiled(plain_torch.step, *arguments, way, **options) for name, way in ways.items()}, clock)
 
 
 def _has_jax(device: str) -> bool:

@@ -1,6 +1,7 @@
 """Where a call runs and in which type. This is NumPy's; torch's is in `_torch.py`."""
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,14 +51,20 @@ class Backend:
         return False
 
 
+def on_torch() -> Any:
+    """The module for tensors, which imports torch."""
+    if "scifuse.smc._torch" not in sys.modules:
+        import scifuse.smc._torch  # noqa: F401
+    return sys.modules["scifuse.smc._torch"]
+
+
 def choose(values: Iterable[Any], inputs: Iterable[Input | None], device: Any, dtype: Any) -> Backend:
     """torch's if any of `values` is a tensor. `inputs` decide the type, unless `dtype` does."""
     like = first_tensor(values)
     if like is None:
         return Backend(real_type(inputs, dtype), device)
-    import scifuse.smc._torch as on_torch
-
-    return on_torch.TorchBackend(like, inputs, device, dtype)
+    backend: Backend = on_torch().TorchBackend(like, inputs, device, dtype)
+    return backend
 
 
 def fetch(array: Any) -> Any:

@@ -48,6 +48,8 @@ def real_type(inputs: Iterable[Input | None], dtype: Any, widen: bool = False) -
 
 
 def integer(name: str, value: Any, end: int = 2**63) -> int:
+    if type(value) is int and 0 <= value < end:
+        return value
     if not isinstance(value, int):
         try:
             value = operator.index(value)
@@ -66,6 +68,8 @@ def text(name: str, value: Any) -> str:
 
 def split_key(key: Any) -> tuple[Any, int]:
     """(a tensor that holds the key, 0), or (None, the key as a signed 64-bit integer)."""
+    if type(key) is int and 0 <= key < 2**63:
+        return None, key
     if not isinstance(key, int):
         if first_tensor((key,)) is not None:
             if key.is_floating_point() or key.is_complex():

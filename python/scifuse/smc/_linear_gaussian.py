@@ -57,6 +57,7 @@ class LinearGaussian:
     starts_before_data: bool = False
     _inputs: tuple[Input | None, ...] = dataclasses.field(init=False, repr=False)
     _arrays: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
+    _tensor_type: Any = dataclasses.field(init=False, repr=False)  # if all are tensors of one
     # Host parameters as the kernels take them, by type and device.
     _converted: dict[Any, Any] = dataclasses.field(init=False, repr=False)
 
@@ -86,6 +87,9 @@ class LinearGaussian:
         object.__setattr__(self, "_inputs", tuple(inputs))
         object.__setattr__(self, "_arrays", tuple(getattr(self, name) for name in NAMES))
         object.__setattr__(self, "_converted", {})
+        first, *rest = (given.array for given in inputs if given)
+        uniform = hasattr(first, "requires_grad") and all([a.dtype is first.dtype for a in rest])
+        object.__setattr__(self, "_tensor_type", first.dtype if uniform else None)
 
     def _at(self, t: int) -> "LinearGaussian":
         """The model at one time."""

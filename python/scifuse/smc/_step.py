@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from scifuse.smc._backend import choose, fetch
+from scifuse.smc._backend import choose, fetch, on_torch
 from scifuse.smc._inputs import Input, integer, read
 from scifuse.smc._linear_gaussian import LinearGaussian, check_model
 
@@ -58,6 +58,14 @@ def step(
     if model.time_varying:
         model = model._at(time)
 
+    random = (time, integer("first_filter", first_filter), bool(common_noise))
+    options = (1.0, 1.0, predict, True, False)
+    if model._tensor_type is not None and device is None and dtype is None and inputs is None:
+        # Tensors that need no conversion are the usual case, where every microsecond counts.
+        ready = (particles, log_weights, observation)
+        if on_torch().agree(ready, model._tensor_type) and observation.ndim:
+            return StepResult(*on_torch().step((*ready, None), model._arrays, key, random, options)[:3])
+
     data = (
         read("particles", particles),
         read("log_weights", log_weights),
@@ -72,8 +80,8 @@ def step(
         (put(data[0]), put(data[1]), put(data[2]), put(data[3])),
         backend.parameters(model),
         (None, None, key_array),
-        (key, time, integer("first_filter", first_filter), bool(common_noise)),
-        *(1.0, 1.0, predict, True, False),
+        (key, *random),
+        *options,
     )
     return StepResult(fetch(outputs[0]), fetch(outputs[1]), fetch(outputs[2]))
 

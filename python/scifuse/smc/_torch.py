@@ -61,9 +61,14 @@ def key_on(device: torch.device, key: Any) -> tuple[Any, int]:
     return split_key(torch.randint(2**63 - 1, (), device=device) if key is None else key)
 
 
-def agree(values: tuple[Any, ...]) -> bool:
-    """Whether all are tensors of one type that the kernels take: the usual case, kept cheap."""
-    dtype = getattr(values[0], "dtype", None)
+def step(data: Any, arrays: Any, key: Any, random: Any, options: Any) -> Any:
+    """For tensors that `agree`."""
+    key_array, key = split_key(key) if key is not None else key_on(data[0].device, None)
+    return _operators.step(data, arrays, (None, None, key_array), (key, *random), *options)
+
+
+def agree(values: tuple[Any, ...], dtype: Any) -> bool:
+    """Whether all are tensors of this type, and the kernels take it."""
     for value in values:
         if not isinstance(value, Tensor) or value.dtype is not dtype:
             return False
@@ -71,7 +76,7 @@ def agree(values: tuple[Any, ...]) -> bool:
 
 
 def as_tensors(names: tuple[str, ...], values: tuple[Any, ...], like: Tensor) -> tuple[Any, ...]:
-    if agree(values):
+    if agree(values, like.dtype):
         return values
     inputs = [read(name, value) for name, value in zip(names, values, strict=True)]
     backend = TorchBackend(like, inputs, None, None)

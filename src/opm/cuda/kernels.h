@@ -17,6 +17,7 @@ void launch_finish(const Queue& queue, const Problem& p, const Unfinished& block
 // The shallow path. side[1] is one block of columns, starting at `first_column` of the result.
 void launch_fold(const Queue& queue, const Problem& p, bool project_rows);
 void launch_pairs(const Queue& queue, const Problem& p, int first_column);
+void launch_pairs_small(const Queue& queue, const Problem& p, int first_column);
 
 // The fused path.
 void launch_project_tiles(const Queue& queue, const Problem& p, void* tiled_weight);

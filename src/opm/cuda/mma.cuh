@@ -45,6 +45,12 @@ __device__ void store_vector(void* array, int64_t index, const Eight<T>& value) 
   __stwb(reinterpret_cast<uint4*>(static_cast<T*>(array) + index), reinterpret_cast<const uint4&>(value));
 }
 
+template <class T>
+__device__ void store_shared(Eight<T>* to, const Eight<T>& value) {
+  using Words = Vector<uint32_t, 2 * sizeof(T)>;
+  *reinterpret_cast<Words*>(to) = reinterpret_cast<const Words&>(value);
+}
+
 // Two 16-bit values in a word.
 template <class T>
 __device__ uint32_t round_pair(float low, float high) {

@@ -9,24 +9,21 @@ namespace scifuse::opm {
 namespace {
 
 constexpr int kThreads = 256;
-// More stages hide more latency, but two blocks must fit a multiprocessor.
-constexpr int kRingBytes = 80 << 10;
-// Longer runs start the ring less often, but end the grid less evenly.
-constexpr int kBlocksPerMultiprocessor = 12;
 
-// A warp's part is 16 RowTiles x 8 ColumnTiles.
-template <class Element, int RowWarps, int RowTiles, int ColumnTiles>
+
+// kRowWarps warps lie along i, and the rest along the channels. A warp's part is 16 kRowTiles x 8 kColumnTiles.
+template <class T>
 struct Tile {
-  using T = Element;
-  static constexpr int kRowWarps = RowWarps, kRowTiles = RowTiles, kColumnTiles = ColumnTiles;
-  static constexpr int kRows = 16 * RowTiles * RowWarps, kChannels = 8 * ColumnTiles * kThreads / 32 / RowWarps;
+  static constexpr int kRowWarps = sizeof(T) == 2 ? 2 : 4, kRowTiles = sizeof(T) < 8 ? 2 : 1, kColumnTiles = 4;
+  static constexpr int kRows = 16 * kRowTiles * kRowWarps, kChannels = 8 * kColumnTiles * kThreads / 32 / kRowWarps;
 
   struct alignas(16) Stage {
     T a[kRows * kHidden];
     T folded[kChannels * kHidden];
     Accumulator<T> terms[kRows + 1];  // each row's count term, and then the column's
   };
-  static constexpr int kStages = smaller<int>(kRingBytes / sizeof(Stage), 8);
+  // More stages hide more latency, but all the blocks must fit a multiprocessor.
+ static constexpr int kBlocks = sizeof(T) == 2 ? 3 : 2, kStages = sizeof(T) == 2 ? 4 : sizeof(T) == 4 ? 3 : 2;
 };
 
 struct PairTasks {
@@ -35,7 +32,7 @@ struct PairTasks {
   int run_length;
 };
 
-// Rows past `count` are zeros.
+// Rows past `count` repeat the end of the last, and are never stored.
 template <int Rows, class T>
 __device__ void stage_rows(T* to, const T* from, int count) {
   constexpr int kVector = 16 / sizeof(T);
@@ -43,47 +40,45 @@ __device__ void stage_rows(T* to, const T* from, int count) {
   for (int first = 0; first < Rows * kHidden; first += kThreads * kVector) {
     const int e = first + static_cast<int>(threadIdx.x) * kVector;
     if (Rows * kHidden >= kThreads * kVector || e < Rows * kHidden) {
-      const bool read = e < count * kHidden;
-      copy_async<16>(to + e, from + (read ? e : 0), read);
+      copy_async<16>(to + e, from + smaller<unsigned>(e, count * kHidden - kVector));
     }
   }
 }
 
-template <class Shape>
-__global__ void __launch_bounds__(kThreads, 2) pairs(const __grid_constant__ Problem p, const PairTasks tasks) {
-  using T = typename Shape::T;
+template <class T>
+__global__ void __launch_bounds__(kThreads, Tile<T>::kBlocks) pairs(const __grid_constant__ Problem p, const PairTasks tasks) {
+  using Shape = Tile<T>;
   using Real = Accumulator<T>;
   // A lane's run of channels is one 16-byte store.
   constexpr int kRun = smaller<int>(Shape::kColumnTiles, 8 / sizeof(T)), kRuns = Shape::kColumnTiles / kRun;
   constexpr int kOwnRows = 2 * Shape::kRowTiles, kStages = Shape::kStages;
   extern __shared__ __align__(16) unsigned char memory[];
-  auto* const ring = reinterpret_cast<typename Shape::Stage*>(memory);
+  __shared__ __align__(16) Real bias[Shape::kChannels];
+ auto* const ring = reinterpret_cast<typename Shape::Stage*>(memory);
 
   const Projected &a = p.side[0], &b = p.side[1];
-  unsigned task = blockIdx.x;
-  const auto take = [&](unsigned count) {
-    const unsigned index = task % count;
-    task /= count;
-    return static_cast<int>(index);
-  };
-  const int first_channel = take(tasks.channel_tiles) * Shape::kChannels, begin = take(tasks.runs) * tasks.run_length;
-  const int first_row = take(tasks.row_tiles) * Shape::kRows, item = static_cast<int>(task);
+  Digits task{blockIdx.x};
+  const int first_channel = task.take(tasks.channel_tiles) * Shape::kChannels, begin = task.take(tasks.runs) * tasks.run_length;
+  const int first_row = task.take(tasks.row_tiles) * Shape::kRows, item = static_cast<int>(task.rest);
   const int end = smaller(begin + tasks.run_length, b.count), rows = a.count - first_row;
-  const int own_row = warp_index() % Shape::kRowWarps * 16 * Shape::kRowTiles + quad_index();
-  const int warp_channel = warp_index() / Shape::kRowWarps * 8 * Shape::kColumnTiles, t = lane_in_quad();
+  const int warp = uniform_warp_index();
+ const int own_row = warp % Shape::kRowWarps * 16 * Shape::kRowTiles + quad_index();
+  const int warp_channel = warp / Shape::kRowWarps * 8 * Shape::kColumnTiles, t = lane_in_quad();
 
   const T* a_values = static_cast<const T*>(a.values) + item * a.item_stride + first_row * kHidden;
   const T* folded = static_cast<const T*>(b.values) + item * b.item_stride + first_channel * kHidden;
   const int thread = static_cast<int>(threadIdx.x);
-  const Projected& counted = thread < Shape::kRows ? a : b;
-  const Real* terms = static_cast<const Real*>(counted.counts) + int64_t{item} * p.depth * counted.padded;
+  
   int next_j = begin, next_s = 0;
   const auto request = [&](unsigned slot) {
     if (next_j < end) {
       stage_rows<Shape::kRows>(ring[slot].a, a_values + next_s * a.depth_stride, rows);
       stage_rows<Shape::kChannels>(ring[slot].folded, folded + next_s * b.depth_stride + next_j * b.residue_stride, p.pair_channels - first_channel);
-      const int residue = thread < Shape::kRows ? first_row + smaller(thread, rows - 1) : next_j;
-      if (thread <= Shape::kRows) copy_async<sizeof(Real)>(ring[slot].terms + thread, terms + int64_t{next_s} * counted.padded + residue);
+      const auto term = [&](const Projected& side, int residue) {
+        return static_cast<const Real*>(side.counts) + (int64_t{item} * p.depth + next_s) * side.padded + residue;
+      };
+      if (thread < Shape::kRows) copy_async<sizeof(Real)>(ring[slot].terms + thread, term(a, first_row) + smaller(thread, rows - 1));
+      if (thread == Shape::kRows) copy_async<sizeof(Real)>(ring[slot].terms + Shape::kRows, term(b, next_j));
       if (++next_s == p.depth) next_s = 0, ++next_j;
     }
     commit_copies();
@@ -92,10 +87,8 @@ __global__ void __launch_bounds__(kThreads, 2) pairs(const __grid_constant__ Pro
   SCIFUSE_NO_UNROLL
   for (int slot = 0; slot + 1 < kStages; ++slot) request(slot);
 
-  const auto own_channel = [&](int run) { return first_channel + warp_channel + (4 * run + t) * 2 * kRun; };
-  Vector<Real, 2 * kRun> bias[kRuns];
-  SCIFUSE_UNROLL
-  for (int run = 0; run < kRuns; ++run) bias[run] = load_out_bias<T, 2 * kRun>(p, own_channel(run));
+  const auto own_channel = [&](int run) { return warp_channel + (4 * run + t) * 2 * kRun; };
+  if (thread < Shape::kChannels / 2) store_vector(bias, 2 * thread, load_out_bias<T, 2>(p, first_channel + 2 * thread));
 
   unsigned step = 0;
   for (int j = begin; j < end; ++j) {
@@ -121,42 +114,44 @@ __global__ void __launch_bounds__(kThreads, 2) pairs(const __grid_constant__ Pro
       }
     }
 
-    T* to = static_cast<T*>(p.result) + p.result_offset(item, first_row + own_row, tasks.first_column + j);
+    PairFactors<Real> factors[kOwnRows];
     SCIFUSE_UNROLL
-    for (int r = 0; r < kOwnRows; ++r, to += int64_t{8} * p.result_columns * p.pair_channels) {
-      if (own_row + 8 * r >= rows) break;
-      const PairFactors<Real> factors = p.normalise(count[r]);
+    for (int r = 0; r < kOwnRows; ++r) factors[r] = p.normalise(count[r]);
+    T* const to = static_cast<T*>(p.result) + p.result_offset(item, first_row + own_row, tasks.first_column + j);
+    const auto write = [&]<bool Whole>() {
       SCIFUSE_UNROLL
       for (int run = 0; run < kRuns; ++run) {
-        write_channels(p, to, own_channel(run), row_of<kRun>(sum[r / 2] + run * kRun, r % 2), bias[run], factors);
+        const auto own_bias = load_vector<Real, 2 * kRun>(bias, own_channel(run));
+        SCIFUSE_UNROLL
+        for (int r = 0; r < kOwnRows; ++r) {
+          if (!Whole && own_row + 8 * r >= rows) continue;
+          write_channels<Whole>(p, to + int64_t{8} * r * p.result_columns * p.pair_channels, first_channel + own_channel(run),
+                         row_of<kRun>(sum[r / 2] + run * kRun, r % 2), own_bias, factors[r]);
+        }
       }
+    };
+    if (rows >= Shape::kRows && p.pair_channels % Shape::kChannels == 0) {
+      write.template operator()<true>();
+    } else {
+      write.template operator()<false>();
     }
   }
 }
 
-// Returns false, and launches nothing, if there would be fewer than `least` tiles.
-template <class Shape>
-bool launch_tiled(const Queue& queue, const Problem& p, int first_column, int least) {
-  const int columns = p.side[1].count;
-  PairTasks tasks{first_column, ceil_div(p.side[0].count, Shape::kRows), ceil_div(p.pair_channels, Shape::kChannels)};
-  const int64_t per_column = int64_t{p.items} * tasks.row_tiles * tasks.channel_tiles;
-  if (per_column * columns < least) return false;
-  const int64_t blocks = int64_t{kBlocksPerMultiprocessor} * queue.properties.multiprocessors;
-  tasks.run_length = static_cast<int>(smaller<int64_t>(ceil_div(per_column * columns, blocks), columns));
-  tasks.runs = ceil_div(columns, tasks.run_length);
-  cuda::launch<pairs<Shape>>(queue, {per_column * tasks.runs, kThreads, Shape::kStages * sizeof(typename Shape::Stage)}, p, tasks);
-  return true;
-}
-
 }  // namespace
 
-// Large tiles load less for each product, but a small result has too few to fill the card.
 void launch_pairs(const Queue& queue, const Problem& p, int first_column) {
   with_floating(p.result_type, [&]<class T>() {
-    using Large = Tile<T, 4, sizeof(T) < 8 ? 2 : 1, sizeof(T) == 2 ? 8 : 4>;
-    const bool tall = p.side[0].count > Large::kRows / 4;
-    if (tall && launch_tiled<Large>(queue, p, first_column, queue.properties.multiprocessors * 3 / 4)) return;
-    launch_tiled<Tile<T, 2, 1, 1>>(queue, p, first_column, 0);
+    using Shape = Tile<T>;
+    const int columns = p.side[1].count, multiprocessors = queue.properties.multiprocessors;
+    PairTasks tasks{first_column, ceil_div(p.side[0].count, Shape::kRows), ceil_div(p.pair_channels, Shape::kChannels)};
+    const int64_t per_column = int64_t{p.items} * tasks.row_tiles * tasks.channel_tiles, tiles = per_column * columns;
+    if (tiles < multiprocessors / 2 || (p.side[0].count <= 32 && tiles < 2 * multiprocessors)) return launch_pairs_small(queue, p, first_column);
+    // As few runs as let every block be resident at once.
+ const int64_t runs = larger<int64_t>(Shape::kBlocks * multiprocessors / per_column, 1);
+ tasks.run_length = static_cast<int>(ceil_div(columns, runs));
+    tasks.runs = ceil_div(columns, tasks.run_length);
+    cuda::launch<pairs<T>>(queue, {per_column * tasks.runs, kThreads, Shape::kStages * sizeof(typename Shape::Stage)}, p, tasks);
   });
 }
 

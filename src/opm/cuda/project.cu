@@ -6,22 +6,26 @@ namespace scifuse::opm {
 namespace {
 
 template <class T, class In>
-__global__ void __launch_bounds__(32 * kCellWarps) project(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kCellThreads, sizeof(T) == 2 ? 3 : sizeof(T) == 4 ? 2 : 1) project(const __grid_constant__ Problem p) {
+  using Block = Cells<T, In, CellTask::kGroups>;
+  __shared__ typename Block::Shared shared;
   const CellTask task(p, blockIdx.x);
+  Block cells(p, shared, p.side[static_cast<int>(task.cells)], task.row, task.first);
+  const Projected& side = p.side[static_cast<int>(task.side)];
   await_previous_kernel();
-  if (!task.exists(p)) return;
-  Cells<T, In> cells(p, task.side, task.row, task.group);
- cells.read();
-  const Projected& side = cells.side();
-  cells.write_count_terms();
+  cells.measure();
   for (int first = 0; first < p.padded_hidden; first += 32) {
     Eight<T> projected[2];
-    cells.template project<4>(first, projected);
+    if (first > 0) __syncthreads();
+    cells.template project<4>(task.active, task.side, task.group, first, projected);
+    if (!task.active) continue;
+    if (first == 0) cells.write_count_terms(task.side, task.group, task.residue());
     const int h = first + 8 * lane_in_quad();
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      if (h >= p.padded_hidden || !cells.is_stored(half)) continue;
-      T* to = static_cast<T*>(side.values) + side.offset(cells.item, cells.s, cells.residue(half));
+      const int residue = task.residue() + quad_index() + 8 * half;
+      if (h >= p.padded_hidden || residue >= side.padded) continue;
+      T* to = static_cast<T*>(side.values) + side.offset(cells.item, cells.s, residue);
       if (side.hidden_stride == 1) {
         store_vector(to, h, projected[half]);
       } else {
@@ -36,7 +40,7 @@ __global__ void __launch_bounds__(32 * kCellWarps) project(const __grid_constant
 
 void launch_project(const Queue& queue, const Problem& p) {
   with_cell_types(p, [&]<class T, class In>() {
-    cuda::launch<project<T, In>>(queue, {CellTask::blocks(p), 32 * kCellWarps}, p);
+    cuda::launch<project<T, In>>(queue, {CellTask::blocks(p), kCellThreads}, p);
   });
 }
 

@@ -6,7 +6,7 @@
 namespace scifuse::opm {
 namespace {
 
-constexpr int kThreads = 32 * kCellWarps;
+constexpr int kThreads = kCellThreads;
 constexpr int kWeightBlocks = kQuarters * kQuarters * kStageOfW / 8 / kThreads;
 
 template <class T>
@@ -22,30 +22,32 @@ __device__ void tile_weight(const Problem& p, void* tiled) {
 }
 
 template <class T, class In>
-__global__ void __launch_bounds__(kThreads, 6)
+__global__ void __launch_bounds__(kThreads, 3)
     project_tiles(const __grid_constant__ Problem p, void* tiled_weight) {
+  using Block = Cells<T, In, CellTask::kGroups>;
+  __shared__ typename Block::Shared shared;
   await_previous_kernel();
   if (blockIdx.x < kWeightBlocks) return tile_weight<T>(p, tiled_weight);
   const CellTask task(p, blockIdx.x - kWeightBlocks);
-  if (!task.exists(p)) return;
-  Cells<T, In> cells(p, task.side, task.row, task.group);
-  cells.read();
-  float* terms = static_cast<float*>(cells.side().counts) + terms_offset(p, cells.side(), cells.item, task.group) + 16 * cells.s;
-  cells.visit_count_terms([&](int half, float term) { terms[2 * quad_index() + half] = nearest_tf32(term); });
+  Block cells(p, shared, p.side[static_cast<int>(task.cells)], task.row, task.first);
+  cells.measure();
   Eight<T> projected[2];
-  cells.template project<4>(0, projected);
+  cells.template project<4>(task.active, task.side, task.group, 0, projected);
+  if (!task.active) return;
 
-  const int64_t stage = cells.s / kStageDepth;
-  const int line = cells.s % kStageDepth, g = quad_index(), t = lane_in_quad();
-  SCIFUSE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const int64_t at = task.side == Side::a
-                           ? a_tile_offset(p, cells.item, task.group, t) + stage * kStageOfA +
-                                 half * kSlab + swizzled(line, g)
-                           : b_tile_offset(p, cells.item, 2 * task.group + half) + stage * kStageOfB +
-                                 g / 2 * kSlab + swizzled(line, g % 2 * 4 + t);
-    if (cells.is_stored(half)) store_vector(cells.side().values, at, projected[half]);
+  const Projected& side = p.side[static_cast<int>(task.side)];
+  const int group = task.residue() / 16, lane = lane_index();
+  if (lane < 16) {
+    float* terms = static_cast<float*>(side.counts) + terms_offset(p, side, cells.item, group) + 16 * cells.s;
+    terms[lane] = nearest_tf32(cells.count_term(task.side, 16 * task.group + lane / 2 + lane % 2 * 8));
   }
+  const int64_t stage = static_cast<unsigned>(cells.s) / kStageDepth;
+  const int line = cells.s & (kStageDepth - 1), g = quad_index(), t = lane_in_quad();
+  const bool is_a = task.side == Side::a;
+  const int64_t at = is_a ? a_tile_offset(p, cells.item, group, t) + stage * kStageOfA + swizzled(line, g)
+                          : b_tile_offset(p, cells.item, 2 * group) + stage * kStageOfB + g / 2 * kSlab + swizzled(line, g % 2 * 4 + t);
+  store_vector(side.values, at, projected[0]);
+  if (task.residue() + 8 < side.padded) store_vector(side.values, at + (is_a ? kSlab : int64_t{stages_of(p)} * kStageOfB), projected[1]);
 }
 
 }  // namespace

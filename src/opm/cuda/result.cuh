@@ -6,8 +6,9 @@
 
 namespace scifuse::opm {
 
-// Channels `first` to `first + N - 1` of the pair at `pair`, as far as they exist.
-template <class T, class Real, int N>
+// Channels `first` to `first + N - 1` of the pair at `pair`, as far as they exist. `Whole` promises
+// that they do, and are aligned.
+template <bool Whole = false, class T, class Real, int N>
 __device__ void write_channels(const Problem& p, T* pair, int first, Vector<Real, N> products,
                                const Vector<Real, N>& bias, const PairFactors<Real>& factors) {
   SCIFUSE_UNROLL
@@ -15,13 +16,12 @@ __device__ void write_channels(const Problem& p, T* pair, int first, Vector<Real
     products.element[k] = products.element[k] * factors.scale + bias.element[k] * factors.bias;
   }
   const Vector<T, N> rounded = round_to<T>(products);
-  if (p.pair_channels % N == 0) {
-    if (first < p.pair_channels) store_vector(pair, first, rounded);
-    return;
-  }
-  SCIFUSE_UNROLL
-  for (int k = 0; k < N; ++k) {
-    if (first + k < p.pair_channels) pair[first + k] = rounded.element[k];
+  if (Whole || p.pair_channels % N == 0) { if (Whole || first < p.pair_channels) store_vector(pair, first, rounded);
+    } else {
+    SCIFUSE_UNROLL
+    for (int k = 0; k < N; ++k) {
+      if (first + k < p.pair_channels) pair[first + k] = rounded.element[k];
+    }
   }
 }
 

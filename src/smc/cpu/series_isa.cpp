@@ -92,7 +92,7 @@ struct Series {
       std::fill_n(own, count, equal);
     } else {
       from.data += first * from.row_stride;
-      const Real shift = io.shift(sum(place));
+      const Real shift = io.shift(step - 1, sum(place));
       std::transform(own, own + count, own, [=](Real log_weight) { return log_weight - shift; });
       if (io.all_ancestors) std::iota(ancestors, ancestors + count, first);
     }

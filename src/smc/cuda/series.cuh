@@ -19,7 +19,9 @@ void launch_series(const Call<SeriesIo, Real>& call) {
       const int bytes = SharedLayout<M>(params, kResidentSeries, threads).bytes(threads, summarised);
       for (int64_t first = 0; first < plan.batch.count(); first += plan.filters_at_once) {
         const int64_t blocks = smaller(plan.filters_at_once, plan.batch.count() - first) * io.num_tiles;
-        launch<cuda::series_resident<M>>(queue, {blocks, threads + kResidentSeries.extra_threads, bytes, io.num_tiles}, io, params, static_cast<uint32_t>(first));
+        with_spread<M>(plan.device, io.num_particles, blocks, [&]<int Spread>() {
+          launch<cuda::series_resident<M, Spread>>(queue, {blocks, block_threads(kResidentSeries, Spread, threads), bytes, call.io.num_tiles}, call.io, call.params, static_cast<uint32_t>(first));
+        });
       }
       return;
     }

@@ -30,10 +30,16 @@ template <class M, class Real>
 void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real> io, const Workspace<Real>& work, int64_t filters) {
   const int tiles = io.num_tiles, threads = tile_threads(io.num_particles);
   const int bytes = SharedLayout<M>(call.params, kStep, threads).bytes(threads, 0);
-  io.ahead = M::kWidth > 0 ? blocks_at_once<M>(queue.properties, kStep, threads, bytes) : 0;
+  
+  io.launch_tiles = static_cast<uint32_t>(filters * tiles);
+ // Further ahead, the tiles are evicted by the stores before they are read.
+  const int running = blocks_at_once<M>(queue.properties, kStep, 1, io.num_particles, bytes);
+  io.ahead = M::kWidth > 0 && filters * tiles > running && threads == kTileThreads ? running / 4 : 0;
   if (const char* e = getenv("AHEAD")) io.ahead = io.ahead * atoi(e) / 100;  // DEV
   const auto launch_pass = [&](StepPass pass, int blocks_each, int cluster = 1) {
-    launch<cuda::step<M>>(queue, {filters * blocks_each, threads + kStep.extra_threads, bytes, cluster}, io, call.params, work, pass);
+    with_spread<M>(queue.properties, io.num_particles, filters * tiles, [&]<int Spread>() {
+      launch<cuda::step<M, Spread>>(queue, {filters * blocks_each, block_threads(kStep, Spread, threads), bytes, cluster}, io, call.params, work, pass);
+    });
   };
   if constexpr (M::kWidth == 0) launch<cuda::step_prepare<M>>(queue, {filters, 256}, io, call.params, work);
   if (!io.resample) return launch_pass(StepPass::weighted, tiles);

@@ -44,11 +44,12 @@ struct Noise {
 };
 
 // A block's dynamic shared memory, and the `count` particles from `first` that it holds.
-template <class M>
+template <class M, int Spread = 1>
 struct Block {
   using Real = typename M::Real;
   using States = SharedRows<Real, larger(M::kWidth, 2)>;
   static constexpr bool kInShared = M::kWidth > 0;
+ static constexpr int kShare = kChunk / Spread;  // rows that a warp runs the model on
 
   Real* scratch;
   int* marks;
@@ -58,14 +59,15 @@ struct Block {
   Real* moments;
   int first = 0;
   int count = 0;
- int warps;  // that have particles
- int warp = uniform_warp_index();
+ int warps;  // that own a chunk
+  int warp = uniform_warp_index();
+  
 
-  __device__ Block(const typename M::Params& params, Holding holding, int threads) : warps(threads / 32) {
+  __device__ Block(const typename M::Params& params, Holding holding, int workers) : warps(workers / (32 * Spread)) {
     extern __shared__ __align__(16) unsigned char start[];
     // Otherwise the compiler derives this address anew, from a special register, at each use.
     auto* const memory = static_cast<unsigned char*>(__cvta_shared_to_generic(__reduce_or_sync(kFullWarp, shared_address(start))));
-    const SharedLayout<M> at(params, holding, threads);
+    const SharedLayout<M> at(params, holding, workers / Spread);
     scratch = reinterpret_cast<Real*>(memory);
     marks = reinterpret_cast<int*>(memory + at.marks);
     log_weights = reinterpret_cast<Real*>(memory + at.log_weights);
@@ -82,6 +84,15 @@ struct Block {
   // The particle that a row holds. Rows past the end repeat the last, and get no weight.
   __device__ int particle(int row) const { return first + smaller(row, count - 1); }
 
+  __device__ bool owns_chunk() const { return Spread == 1 || warp < warps; }
+
+  // Starts to load the warp's share of a filter's states.
+  __device__ void stage(const Rows<Real>& filter) const {
+    const bool dense = filter.width == M::kWidth && filter.row_stride == M::kWidth && filter.template in_vectors<States::kVector>();
+    if (dense && (warp + 1) * kShare <= count) return states.stage_dense(filter.data + int64_t{first} * M::kWidth, warp * kShare, kShare);
+    states.stage(filter, warp * kShare, kShare, [&](int row) { return particle(row); });
+  }
+
   // The warp prepares every stride-th part. A barrier must follow.
   __device__ void prepare(const typename M::Params& params, const BatchShape& batch, const Occasion& occasion, int first_part, int stride) const {
     SCIFUSE_NO_UNROLL
@@ -97,8 +108,8 @@ struct Block {
                           const From& from, const To& to, Source source, Prior prior) const {
     constexpr int kLanes = M::kLanes;
     using Index = Pack<int, kLanes>;
-    int start = warp * kChunk;
- const int limit = start + kChunk, end = smaller(limit, count);
+    int start = warp * kShare;
+ const int limit = start + kShare, end = smaller(limit, count);
     SCIFUSE_NO_UNROLL
     for (; start < end; start += 32 * kLanes) {
       const Index row = Index::from([&](int k) { return start + 32 * k + lane_index(); });

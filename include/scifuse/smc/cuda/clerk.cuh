@@ -1,6 +1,9 @@
 // In the step and in the resident series, a block's last warp has no particles. This clerk does what a
 // tile needs only once, mostly while the other warps, the workers, run the model. They all meet twice:
 // when the workers have offered their sums, and when the clerk has placed the tile among the slots.
+//
+// Where a block would have too few warps to hide the model's latency, the model is spread over twice
+// as many workers. Only the first half own a chunk of particles, and do the rest.
 #pragma once
 
 #include "scifuse/smc/cuda/cluster.cuh"
@@ -9,6 +12,8 @@
 namespace scifuse::smc::cuda {
 
 __device__ inline int worker_threads() { return BlockTeam::size() - 32; }
+
+
 
 
 __device__ inline void sync_workers() { asm volatile("bar.sync 1, %0;" ::"r"(worker_threads()) : "memory"); }
@@ -23,8 +28,7 @@ struct Desk {
   Mailbox mailbox;
 
   // By every thread. Cluster::wait() must follow, before the first placing.
-  __device__ void open(int blocks) {
-    reduction.open(worker_threads() / 32);
+  __device__ void open(int blocks, int owners) { reduction.open(owners);
     if (blocks == 1) return;
     if (BlockTeam::rank() == worker_threads()) mailbox.open(blocks);
     __syncwarp();

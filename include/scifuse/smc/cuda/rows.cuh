@@ -77,22 +77,35 @@ struct SharedRows {
 
   Real* data;
 
-  // Starts to fill each row of the chunk from row source(row) of `from`.
+  // A warp starts to fill `count` rows from `first`, each from row source(row) of `from`.
   template <class Source>
-  __device__ void stage(const Rows<Real>& from, Source source) const {
+  __device__ void stage(const Rows<Real>& from, int first, int count, Source source) const {
     const auto copy = [&]<int N>() {
-      constexpr unsigned kPieces = Width / N;
-      const unsigned d = lane_index() % kPieces * N, first = chunk_start() + lane_index() / kPieces;
+      constexpr unsigned kPieces = Width / N, kStep = 32 / kPieces;
+      const unsigned d = lane_index() % kPieces * N, own = first + lane_index() / kPieces;
       const bool read = d < from.width;
       const Real* column = from.data + (read ? d * (N > 1 ? 1 : from.stride) : 0);
-#pragma unroll kItems
-      for (int k = 0; k < kChunk; k += 32 / kPieces) {
-        copy_async<N * sizeof(Real)>(data + (first + k) * kPitch + d,
-                                     column + static_cast<uint32_t>(source(first + k)) * from.row_stride, read);
+      SCIFUSE_NO_UNROLL
+      for (unsigned row = own; row < first + count; row += 4 * kStep) {
+        SCIFUSE_UNROLL
+        for (unsigned k = 0; k < 4 * kStep; k += kStep) {
+          copy_async<N * sizeof(Real)>(data + (row + k) * kPitch + d, column + static_cast<uint32_t>(source(row + k)) * from.row_stride, read);
+        }
       }
     };
     if (from.template in_vectors<kVector>()) return copy.template operator()<kVector>();
     copy.template operator()<1>();
+  }
+
+  // The same from dense, aligned rows of `Width`, which need no arithmetic for each.
+  __device__ void stage_dense(const Real* from, int first, int count) const {
+    constexpr unsigned kPieces = Width / kVector, kStep = 32 / kPieces;
+    const unsigned d = lane_index() % kPieces * kVector;
+    SCIFUSE_NO_UNROLL
+    for (unsigned row = first + lane_index() / kPieces; row < first + count; row += 4 * kStep) {
+      SCIFUSE_UNROLL
+      for (unsigned k = 0; k < 4 * kStep; k += kStep) copy_async<kVector * sizeof(Real)>(data + row * kPitch + d + k * kPitch, from + row * Width + d + k * Width);
+    }
   }
 
   template <int N>
@@ -155,7 +168,7 @@ __device__ void copy_rows(Real* to, const Real* from, int pitch, int width, int 
         if (first + 32 * k - skipped < count) (target + first)[32 * k] = moved[k];
       }
     };
-#pragma unroll(Pieces == 1 ? 2 : 1)
+SCIFUSE_NO_UNROLL
     for (unsigned first = 0; first < kChunk * pieces; first += 32 * kAtOnce) move(first + lane_index());
   };
   constexpr int kVector = 16 / sizeof(Real), kPiece = smaller(Width, kVector);

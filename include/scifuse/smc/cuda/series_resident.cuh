@@ -28,7 +28,7 @@ struct ClusterRows {
   }
 };
 
-template <Model M>
+template <Model M, int Spread>
 class ResidentSeries {
  public:
   using Real = typename M::Real;
@@ -47,10 +47,10 @@ class ResidentSeries {
   }
 
   __device__ void run() {
-    shared_.desk.open(io_.num_tiles);
+    shared_.desk.open(io_.num_tiles, block_.warps);
     await_previous_kernel();
     if (!alone()) Cluster::wait();
-    if (block_.warp == block_.warps) {
+    if (block_.warp == worker_threads() / 32) {
       serve();
     } else {
       work();
@@ -67,8 +67,8 @@ class ResidentSeries {
   __device__ Real* scratch(int step) const { return block_.scratch + (step & 1) * M::scratch_size(params_); }
 
   __device__ void work() {
-    block_.states.stage(Rows<Real>::of(io_.particles, io_, item_), [&](int row) { return block_.particle(row); });
-    own_items(block_.log_weights) = load_log_weights(io_, item_, block_.first, block_.count);
+    block_.stage(Rows<Real>::of(io_.particles, io_, item_));
+ if (block_.owns_chunk()) own_items(block_.log_weights) = load_log_weights(io_, item_, block_.first, block_.count);
     Stream stream = uniform_stream(io_, item_);
     await_copies();
     for (int step = -1;; ++stream.time) {
@@ -83,21 +83,24 @@ class ResidentSeries {
       if (++step == io_.steps) break;
       advance(step, resample, stream);
     }
-    write_out(io_.out_particles, io_.out_log_weights, item_);
+ if (block_.owns_chunk()) write_out(io_.out_particles, io_.out_log_weights, item_);
   }
 
   __device__ Cumulative weigh(bool summarise) const {
     TileReduction<Real>& reduction = shared_.desk.reduction;
-    own_items(block_.marks) = {};
-    if (summarise) summary().reset();
-    const auto log_weights = own_items(block_.log_weights);
-    reduction.offer_peak(log_weights);
+    const bool owner = block_.owns_chunk();
+    Vector<Real, kItems> log_weights{};
+    if (owner) {
+      own_items(block_.marks) = {};
+      if (summarise) summary().reset();
+      reduction.offer_peak(log_weights = own_items(block_.log_weights));
+    }
     sync_workers();
     const TileScale<Real> scale = reduction.scale();
-    Cumulative cumulative = reduction.offer_sum(scale, log_weights, io_.needs_squares);
-    if (summarise) summary().nominate(scale, log_weights);
+    Cumulative cumulative = owner ? reduction.offer_sum(scale, log_weights, io_.needs_squares) : Cumulative{};
+    if (owner && summarise) summary().nominate(scale, log_weights);
     sync_all();
-    if (summarise) summary().template sum<smaller(M::kWidth, 4)>(scale, block_.log_weights, block_.states);
+    if (owner && summarise) summary().template sum<smaller(M::kWidth, 4)>(scale, block_.log_weights, block_.states);
     reduction.finish(cumulative);
     sync_all();
     return cumulative;
@@ -105,7 +108,7 @@ class ResidentSeries {
 
   __device__ void mark(bool resample, const TileSlots& slots, const Cumulative& cumulative) const {
     const auto mark_with = [&](auto mark_of) {
-      if (resample) mark_offspring(mark_of, slots.begin, slots.end, slots, cumulative, block_.first + BlockTeam::rank() * kItems);
+      if (resample && block_.owns_chunk()) mark_offspring(mark_of, slots.begin, slots.end, slots, cumulative, block_.first + BlockTeam::rank() * kItems);
     };
     if (alone()) {
       mark_with([&](int slot) -> int& { return block_.marks[slot]; });
@@ -117,11 +120,9 @@ class ResidentSeries {
   }
 
   __device__ void advance(int step, bool resample, const Stream& stream) {
-    if (resample) {
-      fill_gaps(block_.marks + chunk_start());
-    } else {
-      keep_particles(block_.marks, block_.first, block_.count);
-    }
+    if (block_.owns_chunk() && resample) fill_gaps(block_.marks + chunk_start());
+    if (block_.owns_chunk() && !resample) keep_particles(block_.marks, block_.first, block_.count);
+    if (Spread > 1) sync_workers();
     const Real shift = shared_.shift;
     const auto ancestor = [&](int row) { return block_.marks[row]; };
     const ClusterRows<typename Block<M>::States> previous{block_.states, alone()};
@@ -129,7 +130,8 @@ class ResidentSeries {
     block_.other_states = previous.own;
     block_.advance(M(params_, scratch(step)), io_.predict || step > 0, stream, nullptr, previous, block_.states, ancestor,
                    [&](int row) { return resample ? io_.equal_log_weight : block_.log_weights[row] - shift; });
-    if (!io_.all_particles) return;
+    if (Spread > 1) sync_workers();
+ if (!io_.all_particles || !block_.owns_chunk()) return;
     write_out(io_.all_particles, io_.all_log_weights, io_.row(item_, step));
     write_striped(io_.all_ancestors + io_.row(item_, step) * io_.num_particles + block_.first, block_.count, ancestor);
     __syncwarp();
@@ -169,7 +171,7 @@ class ResidentSeries {
       if (io_.needs_squares) squares = desk.total_of_second(io_, round, squares);
       if (lane_index() == 0) {
         shared_.resample = !last && io_.resamples(step, sum, squares);
-        shared_.shift = io_.shift(sum);
+        shared_.shift = io_.shift(step, sum);
       }
       sync_all();
 
@@ -205,14 +207,14 @@ class ResidentSeries {
   const typename M::Params& params_;
   uint32_t item_;
   Shared& shared_;
-  Block<M> block_;
+  Block<M, Spread> block_;
 };
 
-template <Model M>
-__global__ void __launch_bounds__(kTileThreads + kResidentSeries.extra_threads, blocks_per_multiprocessor<M>(kResidentSeries))
+template <Model M, int Spread>
+__global__ void __launch_bounds__(block_threads(kResidentSeries, Spread), blocks_per_multiprocessor<M>(kResidentSeries, Spread))
     series_resident(const __grid_constant__ SeriesIo<typename M::Real> io, const __grid_constant__ typename M::Params params, const uint32_t first_item) {
-  __shared__ typename ResidentSeries<M>::Shared shared;
-  ResidentSeries<M>(io, params, first_item + Cluster::index(), shared).run();
+  __shared__ typename ResidentSeries<M, Spread>::Shared shared;
+  ResidentSeries<M, Spread>(io, params, first_item + Cluster::index(), shared).run();
 }
 
 }  // namespace scifuse::smc::cuda

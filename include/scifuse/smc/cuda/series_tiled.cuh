@@ -147,7 +147,7 @@ class TiledSeries {
     const M model(params_, scratch());
     const bool predict = io_.predict || step > 0;
     if constexpr (kInShared) {
-      block_.states.stage(from, ancestor);
+      block_.states.stage(from, block_.warp * kChunk, kChunk, ancestor);
       WarpTeam::await();
       block_.advance(model, predict, stream_, nullptr, block_.states, block_.states, [](int row) { return row; }, prior);
       block_.write_states(states_after(step), D);
@@ -224,7 +224,7 @@ class TiledSeries {
       return false;
     }
     resample_ = io_.resamples(step, sum, squares);
-    shift_ = io_.shift(sum);
+    shift_ = io_.shift(step, sum);
     if (io_.mean && step >= 0) write_moments(io_, item_, step, sum, weights(set_).sums, moments(0), crew_.size - 1 - crew_.rank, crew_.size);
     if (resample_ && !last && io_.resampling.scheme == Scheme::residual) split();
     return true;
@@ -297,7 +297,7 @@ class TiledSeries {
 
 // The grid is (blocks in a crew, crews).
 template <Model M>
-__global__ void __launch_bounds__(kTileThreads, blocks_per_multiprocessor<M>(kTiledSeries))
+__global__ void __launch_bounds__(kTileThreads, blocks_per_multiprocessor<M>(kTiledSeries, 1))
     series_tiled(const __grid_constant__ SeriesIo<typename M::Real> io, const __grid_constant__ typename M::Params params,
                  const __grid_constant__ Workspace<typename M::Real> work) {
   __shared__ typename TiledSeries<M>::Shared shared;

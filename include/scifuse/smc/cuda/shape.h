@@ -33,24 +33,23 @@ struct Holding {
   int states;
   int scratches;
   int extra_threads;  // a clerk (clerk.cuh), or none
-  int registers;      // for the smallest states: fewer let more blocks hide each other's waits
+  int blocks;  // for the smallest states: more hide each other's waits, but have fewer registers
 };
-#ifndef R1
-#define R1 64
-#define R2 80
-#define R3 80
-#endif
+
 // The step resamples twice a tile of slots at a time, so that an average tile needs one round.
-inline constexpr Holding kStep{2, 1, 1, 32, R1};
-inline constexpr Holding kResidentSeries{1, 2, 2, 32, R2};
-inline constexpr Holding kTiledSeries{1, 1, 1, 0, R3};
+inline constexpr Holding kStep{2, 1, 1, 32, 6};
+inline constexpr Holding kResidentSeries{1, 2, 2, 32, 5};
+inline constexpr Holding kTiledSeries{1, 1, 1, 0, 4};
+
+// `spread` is how many warps run the model on each chunk of particles (clerk.cuh): 1 or 2.
+SCIFUSE_INLINE constexpr int block_threads(Holding holding, int spread, int threads = kTileThreads) { return spread * threads + holding.extra_threads; }
 
 template <class M>
-SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(Holding holding) {
+SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(Holding holding, int spread) {
   constexpr int kRealBytes = sizeof(typename M::Real), kBytes = M::kWidth * kRealBytes;
-  int registers = kBytes > 0 && kBytes <= 16 && kRealBytes == 4 ? holding.registers : 128;
-  if (kBytes > 32) registers = kItems == 8 ? 200 : 112;
-  return larger(65536 / (registers * (kTileThreads + holding.extra_threads)), 1);
+  if (spread > 1) return kBytes > 64 || holding.states > 1 ? 1 : 2;
+  if (kBytes > 32) return 2;
+  return kBytes > 0 && kBytes <= 16 && kRealBytes == 4 ? holding.blocks : holding.extra_threads > 0 ? 3 : 4;
 }
 
 // Byte offsets. A model of run-time size keeps its states and scratch in global memory.

@@ -12,27 +12,29 @@
 
 namespace scifuse::smc::cuda {
 
-template <Model M>
+template <Model M, int Spread>
 class Step {
  public:
   using Real = typename M::Real;
 
-  __device__ Step(const StepIo<Real>& io, const typename M::Params& params, const Workspace<Real>& work, StepPass pass, Desk<Real>& desk)
-      : io_(io), params_(params), work_(work), pass_(pass), desk_(desk), block_(params, kStep, worker_threads()) {}
+  __device__ Step(const StepIo<Real>& io, const typename M::Params& params, const Workspace<Real>& work, StepPass pass, Desk<Real>& desk, TileReduction<Real>& prior) : io_(io), params_(params), work_(work), pass_(pass), desk_(desk), prior_(prior), block_(params, kStep, worker_threads()) {}
 
   __device__ void run() {
-    desk_.open(pass_ == StepPass::whole ? io_.num_tiles : 1);
+    desk_.open(pass_ == StepPass::whole ? io_.num_tiles : 1, block_.warps);
+ prior_.open(block_.warps);
     if (!find_tile()) return;
     block_.take_tile(io_, tile_);
-    const bool clerk = block_.warp == block_.warps;
+    const bool clerk = block_.warp == worker_threads() / 32;
     if (clerk) {
       await_previous_kernel();
     } else {
       load();
     }
-    // The clerk, which has nothing else to load, takes the first part alone.
-    if constexpr (kInShared) block_.prepare(params_, io_.batch, {item(), 0, true}, clerk ? 0 : 1 + block_.warp, clerk ? 1 << 20 : block_.warps);
+    // The clerk, which has nothing else to load, takes the first part alone. The last workers take the rest.
+    const int workers = worker_threads() / 32;
+    if constexpr (kInShared) block_.prepare(params_, io_.batch, {item(), 0, true}, workers - block_.warp, clerk ? 1 << 20 : workers);
     await_copies();
+    if (!clerk && weighs_prior()) sum_prior();
     __syncthreads();
     if (pass_ == StepPass::whole && io_.num_tiles > 1) Cluster::wait();
     if (clerk) return serve();
@@ -43,7 +45,8 @@ class Step {
  private:
   static constexpr bool kInShared = Block<M>::kInShared;
 
-  __device__ uint32_t item() const { return io_.first_item + place_; }
+  __device__ bool weighs_prior() const { return io_.log_likelihood && pass_ != StepPass::offspring; }
+ __device__ uint32_t item() const { return io_.first_item + place_; }
   __device__ int64_t first_slot() const { return int64_t{item()} * io_.num_particles; }
   __device__ Weights weights() const { return work_.weights(io_, place_); }
   __device__ M model() const { return M(params_, kInShared ? block_.scratch : work_.scratch + place_ * work_.scratch_pitch); }
@@ -78,9 +81,10 @@ class Step {
   __device__ void load() const {
     const auto particles = Rows<Real>::of(io_.particles, io_, item());
     const Real* log_weights = given_log_weights(io_, item(), block_.first);
-    clear_marks();
+    if (block_.owns_chunk()) clear_marks();
     await_previous_kernel();
-    if constexpr (kInShared) block_.states.stage(particles, [&](int row) { return block_.particle(row); });
+    if constexpr (kInShared) block_.stage(particles);
+    if (!block_.owns_chunk()) return;
     const int64_t stride = io_.log_weights.stride[0];
     if (!io_.log_weights.data || stride != 1 || block_.count < chunk_start() + kChunk || !is_aligned(log_weights, 16)) {
       own_items(block_.log_weights) = load_log_weights(log_weights, stride, block_.count);
@@ -92,6 +96,14 @@ class Step {
     for (int k = 0; k < kChunk; k += 32 * kVector) copy_async<16>(block_.log_weights + own + k, log_weights + own + k);
   }
 
+  __device__ void sum_prior() const {
+    Vector<Real, kItems> log_weights{};
+ __syncwarp();
+    if (block_.owns_chunk()) prior_.offer_peak(log_weights = own_items(block_.log_weights));
+    sync_workers();
+    if (block_.owns_chunk()) prior_.offer_total(prior_.scale(), log_weights);
+  }
+
   __device__ void predict() const {
     const Stream stream = uniform_stream(io_, item());
     const auto normals = Rows<Real>::of(io_.normals, io_, item());
@@ -100,30 +112,34 @@ class Step {
     const bool weighted = pass_ == StepPass::weighted;
     if constexpr (kInShared) {
       block_.advance(model(), io_.predict, stream, &normals, block_.states, block_.states, [](int row) { return row; }, prior);
-      if (weighted) block_.write_states(io_.out_particles + first_slot() * D, D);
+      
     } else {
       Real* const to = weighted ? io_.out_particles + first_slot() * D : work_.states_at(place_);
       block_.advance(model(), io_.predict, stream, &normals, Rows<Real>::of(io_.particles, io_, item()),
                      Rows<Real>::dense(to + int64_t{block_.first} * D, D), [&](int row) { return block_.particle(row); }, prior);
     }
-    if (weighted) block_.write_log_weights(io_.out_log_weights + first_slot());
+    if (Spread > 1) sync_workers();
+    if (!weighted || !block_.owns_chunk()) return;
+    if constexpr (kInShared) block_.write_states(io_.out_particles + first_slot() * D, D);
+    block_.write_log_weights(io_.out_log_weights + first_slot());
   }
 
   __device__ void weigh_and_resample() const {
     TileReduction<Real>& reduction = desk_.reduction;
-    const auto log_weights = own_items(block_.log_weights);
-    reduction.offer_peak(log_weights);
+    const bool owner = block_.owns_chunk();
+    Vector<Real, kItems> log_weights{};
+    if (owner) reduction.offer_peak(log_weights = own_items(block_.log_weights));
     sync_workers();
-    Cumulative cumulative = reduction.offer_sum(reduction.scale(), log_weights, false);
+    Cumulative cumulative = owner ? reduction.offer_sum(reduction.scale(), log_weights, false) : Cumulative{};
     sync_all();
-    reduction.finish(cumulative);
+    if (owner) reduction.finish(cumulative);
     if constexpr (!kInShared) {
       cumulative.store(weights().cumulative + block_.first);
     } else if (pass_ != StepPass::sums) {
       sync_all();
       const TileSlots slots = desk_.slots[pass_ == StepPass::whole ? tile_ : 0];
       if (slots.begin < 0) return write_failure();
-      if (span_ == 0) write_striped(io_.out_log_weights + first_slot() + block_.first, block_.count, [&](int) { return io_.equal_log_weight; });
+ if (span_ == 0 && owner) write_striped(io_.out_log_weights + first_slot() + block_.first, block_.count, [&](int) { return io_.equal_log_weight; });
       const int begin = span_ > 0 ? span_ * kSpan : slots.begin;
       write_offspring(slots, begin, min(slots.end, (begin & -kSpan) + (span_ > 0 ? 1 : 2) * kSpan), cumulative);
     }
@@ -135,11 +151,11 @@ class Step {
   }
 
   __device__ void write_offspring(const TileSlots& slots, int begin, int end, const Cumulative& cumulative) const {
-    const int round = block_.warps * kChunk, window = kStep.marks * round, D = io_.state_size;
+    const int round = worker_threads() * kItems, window = kStep.marks * block_.warps * kChunk, D = io_.state_size;
     for (int base = begin & -kChunk;;) {
       const int low = max(begin, base), high = min(end, base + window);
       int* const marks = block_.marks;
-      mark_offspring([&](int slot) -> int& { return marks[slot - base]; }, low, high, slots, cumulative, BlockTeam::rank() * kItems);
+      if (block_.owns_chunk()) mark_offspring([&](int slot) -> int& { return marks[slot - base]; }, low, high, slots, cumulative, BlockTeam::rank() * kItems);
       sync_workers();
       const int64_t first = first_slot() + base;
       SCIFUSE_NO_UNROLL
@@ -155,9 +171,9 @@ class Step {
       }
       base += window;
       if (base >= end) return;
-      __syncwarp();
-      clear_marks();
       sync_workers();
+ if (block_.owns_chunk()) clear_marks();
+ sync_workers();
     }
   }
 
@@ -171,7 +187,7 @@ class Step {
     }
     WeightSum prior{}, constant{};
     if (io_.log_likelihood) {
-      prior = sum_prior();
+      prior = prior_.sum();
       constant = model().constant();
     }
     if (pass_ == StepPass::sums) {
@@ -191,44 +207,19 @@ class Step {
     }
   }
 
-  __device__ WeightSum sum_prior() const {
-    const Real* given = given_log_weights(io_, item(), block_.first);
-    Vector<Real, kItems> log_weights[kTileWarps];
-    Real peak = -infinity<Real>();
-    SCIFUSE_UNROLL
-    for (int w = 0; w < kTileWarps; ++w) {
-      if (w < block_.warps) log_weights[w] = load_log_weights(given, io_.log_weights.stride[0], block_.count, w * kChunk + lane_index() * kItems);
-    }
-    SCIFUSE_UNROLL
-    for (int w = 0; w < kTileWarps; ++w) {
-      if (w < block_.warps) peak = fmax(peak, peak_of(log_weights[w]));
-    }
-    const TileScale<Real> scale(warp_max(peak));
-    double totals[2] = {};
-    SCIFUSE_UNROLL
-    for (int w = 0; w < kTileWarps; ++w) {
-      if (w >= block_.warps) break;
-      SCIFUSE_UNROLL
-      for (int k = 0; k < kItems; ++k) totals[k % 2] += scale.quantise(scale.weight(log_weights[w].element[k]));
-    }
-    return {scale.exponent, warp_sum(totals[0] + totals[1])};
-  }
-
-  // Keeps memory busy while this block computes, with the tile of the block that will take its place.
+  // Keeps memory busy while this block computes, with the tile of one that starts soon.
   __device__ void prefetch() const {
-    if (io_.ahead == 0) return;
-    const bool backwards = pass_ == StepPass::offspring;
-    const int64_t index = int64_t{place_} * io_.num_tiles + tile_ + (backwards ? -io_.ahead : io_.ahead);
-    if (index < 0 || (!backwards && index >= gridDim.x)) return;
-    const uint32_t place = static_cast<uint32_t>(index) / io_.num_tiles;
-    const int tile = static_cast<int>(index - place * io_.num_tiles);
-    const auto fetch = [&](const Strided& array, int width) {
-      if (!array.data || array.stride[0] != width || (width > 1 && array.stride[1] != 1)) return;
+    const auto fetch = [&](const Strided& array, int width, uint32_t place, int tile) {
+      if (array.stride[0] != width || (width > 1 && array.stride[1] != 1)) return;
       prefetch_range(array.at<Real>(io_.batch, io_.first_item + place) + int64_t{tile} * kTile * width, io_.tile_size(tile) * width * sizeof(Real));
     };
-    fetch(io_.particles, io_.state_size);
-    fetch(io_.log_weights, 1);
-    fetch(io_.normals, io_.state_size);
+    const unsigned index = place_ * io_.num_tiles + tile_ + (pass_ == StepPass::offspring ? -io_.ahead : io_.ahead);
+    if (io_.ahead == 0 || index >= io_.launch_tiles) return;
+    const uint32_t place = index / io_.num_tiles;
+    const int tile = static_cast<int>(index - place * io_.num_tiles);
+    fetch(io_.particles, io_.state_size, place, tile);
+    fetch(io_.log_weights, 1, place, tile);
+    fetch(io_.normals, io_.state_size, place, tile);
   }
 
   const StepIo<Real>& io_;
@@ -236,7 +227,8 @@ class Step {
   const Workspace<Real>& work_;
   StepPass pass_;
   Desk<Real>& desk_;
-  Block<M> block_;
+ TileReduction<Real>& prior_;
+  Block<M, Spread> block_;
   uint32_t place_ = 0;
   int tile_ = 0;
   int span_ = 0;  // a helper's
@@ -251,12 +243,13 @@ __global__ void step_prepare(const __grid_constant__ StepIo<typename M::Real> io
   prepare_all<M, BlockTeam>(params, io.batch, {io.first_item + blockIdx.x, 0, true}, work.scratch + blockIdx.x * work.scratch_pitch);
 }
 
-template <Model M>
-__global__ void __launch_bounds__(kTileThreads + kStep.extra_threads, blocks_per_multiprocessor<M>(kStep))
+template <Model M, int Spread>
+__global__ void __launch_bounds__(block_threads(kStep, Spread), blocks_per_multiprocessor<M>(kStep, Spread))
     step(const __grid_constant__ StepIo<typename M::Real> io, const __grid_constant__ typename M::Params params,
          const __grid_constant__ Workspace<typename M::Real> work, const StepPass pass) {
   __shared__ Desk<typename M::Real> desk;
-  Step<M>(io, params, work, pass, desk).run();
+ __shared__ TileReduction<typename M::Real> prior;
+ Step<M, Spread>(io, params, work, pass, desk, prior).run();
 }
 
 }  // namespace scifuse::smc::cuda

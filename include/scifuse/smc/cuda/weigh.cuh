@@ -104,6 +104,16 @@ struct alignas(16) TileReduction {
     return own;
   }
 
+  // In place of offer_sum(), if only the total is wanted.
+  __device__ void offer_total(const TileScale<Real>& scale, const Vector<Real, kItems>& log_weights) {
+    double sums[2] = {};
+    SCIFUSE_UNROLL
+    for (int k = 0; k < kItems; ++k) sums[k % 2] += scale.quantise(scale.weight(log_weights.element[k]));
+    const double sum = warp_sum(sums[0] + sums[1]);
+    if (lane_index() == 0) total.element[warp_index()] = sum;
+    if (BlockTeam::rank() == 0) exponent = scale.exponent;
+  }
+
   // Turns what offer_sum() returned into cumulative weights.
   __device__ void finish(Cumulative& own) const {
     const auto totals = total;

@@ -1,0 +1,38 @@
+"""The manual's code and the examples run."""
+
+import gzip
+import pathlib
+import re
+import runpy
+
+import numpy as np
+import pytest
+from test_process import python
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/filter.md", "docs/outer-product-mean.md"])
+def test_code_blocks(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+def test_nile_example(device, tmp_path):
+    output = python(ROOT / "examples/nile.py", "--device", device, "--plot", tmp_path / "plot.png")
+    stepped, filtered, exact = map(float, re.findall(r"-\d+\.\d+", output))
+    assert exact == -639.300724
+    assert (stepped, filtered) == pytest.approx((exact, exact), abs=0.15)
+    assert (tmp_path / "plot.png").exists()
+
+
+def test_alignment_example(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/alignment.py"))
+    with gzip.open(tmp_path / "small.a3m.gz", "wb") as file:
+        file.write("\ufeff#comment\r\n>query\r\nAC\r\nDE\r\n>hit > one\r\nAc.-dDX".encode())
+    assert example["read_a3m"](tmp_path / "small.a3m.gz") == ["ACDE", "A-DX"]
+
+    strength = np.linalg.norm(example["pair_representation"](example["generate"]()), axis=-1)
+    np.fill_diagonal(strength, 0)
+    np.testing.assert_equal(strength[20:36].argmax(1), 75 - np.arange(16))
