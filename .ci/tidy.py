@@ -30,9 +30,17 @@ def check(entry: dict[str, str]) -> bool:
     flags = flags_for(entry)
     if entry["file"].endswith(".cu"):
         toolkit = pathlib.Path(shutil.which("nvcc") or "nvcc").resolve().parent.parent
-        flags += ["-xcuda", f"--cuda-path={toolkit}", "--cuda-device-only", "--offload-arch=sm_90a", "-nocudalib"]
+        flags += [
+            "-xcuda",
+            f"--cuda-path={toolkit}",
+            "--cuda-device-only",
+            "--offload-arch=sm_90a",
+            "-nocudalib",
+        ]
         flags += [f"-isystem{toolkit}/include/cccl", "-Wno-unknown-cuda-version"]
-    done = subprocess.run(["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        ["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True
+    )
     if done.returncode != 0:
         print(done.stdout, done.stderr, flush=True)
     return done.returncode == 0

@@ -50,7 +50,10 @@ def pair_representation(rows: list[str]) -> NDArray[np.float32]:
     msa = identity[codes]  # [S, N, c]
     out_weight = np.random.default_rng(0).standard_normal((PAIR_CHANNELS, CHANNELS**2), np.float32)
     weights = scifuse.OpmWeights(
-        norm_weight=np.ones(CHANNELS, np.float32), a_weight=identity, b_weight=identity, out_weight=out_weight / CHANNELS
+        norm_weight=np.ones(CHANNELS, np.float32),
+        a_weight=identity,
+        b_weight=identity,
+        out_weight=out_weight / CHANNELS,
     )
     # Gaps are masked here, so that two columns are not coupled by being absent together.
     mask = codes != LETTERS.index("-")
@@ -66,7 +69,7 @@ def main() -> None:
 
     rows = read_a3m(options.alignment) if options.alignment else generate()
     pairs = pair_representation(rows)
-    print(f"{len(rows)} sequences of {len(rows[0])} columns give a pair representation of {pairs.shape}")
+    print(f"{len(rows)} sequences of {len(rows[0])} columns give pairs of shape {pairs.shape}")
 
     # Dividing by each column's own strength leaves what the two share.
     strength = np.linalg.norm(pairs, axis=-1)

@@ -23,7 +23,9 @@ data = nile.load().data
 years, flow = data["year"].to_numpy(), data["volume"].to_numpy(copy=True)
 model = smc.LinearGaussian(A=1, C=1, Q=1469.1, R=15099, initial_mean=1000, initial_cov=1e5)
 
-kalman = KalmanFilter(1, 1, transition=model.A, design=model.C, selection=[[1]], state_cov=model.Q, obs_cov=model.R)
+kalman = KalmanFilter(
+    1, 1, transition=model.A, design=model.C, selection=[[1]], state_cov=model.Q, obs_cov=model.R
+)
 kalman.bind(flow)
 kalman.initialize_known(model.initial_mean, model.initial_cov)
 exact = kalman.filter()
@@ -32,7 +34,9 @@ exact = kalman.filter()
 particles = np.random.default_rng(0).normal(1000, np.sqrt(1e5), (options.particles, 1))
 log_weights, stepped, means = np.zeros(options.particles), 0.0, []
 for t, y in enumerate(flow):
-    particles, log_weights, term = smc.step(model, particles, log_weights, y, key=0, t=t, device=options.device)
+    particles, log_weights, term = smc.step(
+        model, particles, log_weights, y, key=0, t=t, device=options.device
+    )
     stepped += term
     means.append(particles.mean())
 
@@ -40,13 +44,19 @@ for t, y in enumerate(flow):
 result = smc.filter(model, flow, num_particles=options.particles, key=0, device=options.device)
 
 print(f"Nile log-likelihood, {options.particles:,} particles")
-for name, value in (("smc.step", stepped), ("smc.filter", result.log_likelihood), ("Kalman", exact.llf)):
+for name, value in (
+    ("smc.step", stepped),
+    ("smc.filter", result.log_likelihood),
+    ("Kalman", exact.llf),
+):
     print(f"  {name:<12}{value:.6f}")
 
 mean, spread = result.mean[:, 0], 2 * np.sqrt(result.variance[:, 0])
 figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
 axes.plot(years, flow, ".", color="gray", label="observed")
-axes.fill_between(years, mean - spread, mean + spread, alpha=0.25, label="smc.filter, two standard deviations")
+axes.fill_between(
+    years, mean - spread, mean + spread, alpha=0.25, label="smc.filter, two standard deviations"
+)
 axes.plot(years, means, linewidth=3, label="smc.step, mean")
 axes.plot(years, exact.filtered_state[0], "k--", linewidth=1, label="Kalman filter")
 axes.set(xlabel="year", ylabel="flow at Aswan ($10^8$ m$^3$)")

@@ -1,10 +1,10 @@
 """Random series and models, and a float64 check of every step of a filter's history."""
 
 import numpy as np
-import smc_reference as reference
 import torch
 from scipy import special, stats
 
+import smc_reference as reference
 from scifuse import smc
 
 KEY = 0x1234_5678_9ABC_DEF1
@@ -19,11 +19,15 @@ def random_model(size, observed, length=0, varying=(), correlated=True, controls
         if name in ("Q", "R", "initial_cov"):
             return reference.covariance(observed if name == "R" else size, correlated).numpy()
         if name in shapes:
-            return torch.randn(shapes[name]).double().numpy() / np.sqrt(size * (observed if name == "C" else 2))
+            return torch.randn(shapes[name]).double().numpy() / np.sqrt(
+                size * (observed if name == "C" else 2)
+            )
         return torch.randn(observed if name == "observation_offset" else size).double().numpy()
 
     names = [name for name in (*VARYING, "initial_mean", "initial_cov") if controls or name != "B"]
-    arrays = {n: np.stack([draw(n) for _ in range(length)]) if n in varying else draw(n) for n in names}
+    arrays = {
+        n: np.stack([draw(n) for _ in range(length)]) if n in varying else draw(n) for n in names
+    }
     return smc.LinearGaussian(**arrays | options, time_varying=varying)
 
 
@@ -51,10 +55,14 @@ def check_history(model, y, inputs, result, f, scheme, threshold):
     def noise(t, covariance):
         return reference.draws(KEY, t, f, count, size, dtype)[0] @ np.linalg.cholesky(covariance).T
 
-    x, log_w = model.initial_mean + noise(0xFFFFFFFF, model.initial_cov), np.full(count, -np.log(count))
+    x, log_w = (
+        model.initial_mean + noise(0xFFFFFFFF, model.initial_cov),
+        np.full(count, -np.log(count)),
+    )
     for t in range(length):
         A, C, Q, R, B, shift, offset = (
-            getattr(model, name)[t] if name in model.time_varying else getattr(model, name) for name in VARYING
+            getattr(model, name)[t] if name in model.time_varying else getattr(model, name)
+            for name in VARYING
         )
         ancestors = all_ancestors[t]
         if t > 0 and (threshold == 1 or result.ess[f, t - 1] < threshold * count):

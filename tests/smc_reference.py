@@ -7,7 +7,6 @@ from scipy import special, stats
 from scifuse import _core, smc
 from scifuse._adapters.torch import host
 
-
 SCHEMES = ["systematic", "stratified", "multinomial", "residual"]
 
 
@@ -17,7 +16,12 @@ def philox(counter, key):
     k0, k1, low = key & 0xFFFFFFFF, key >> 32, np.uint64(0xFFFFFFFF)
     for _ in range(10):
         p0, p1 = c[0] * np.uint64(0xD2511F53), c[2] * np.uint64(0xCD9E8D57)
-        c = [(p1 >> 32) ^ c[1] ^ np.uint64(k0), p1 & low, (p0 >> 32) ^ c[3] ^ np.uint64(k1), p0 & low]
+        c = [
+            (p1 >> 32) ^ c[1] ^ np.uint64(k0),
+            p1 & low,
+            (p0 >> 32) ^ c[3] ^ np.uint64(k1),
+            p0 & low,
+        ]
         k0, k1 = (k0 + 0x9E3779B9) & 0xFFFFFFFF, (k1 + 0xBB67AE85) & 0xFFFFFFFF
     return c
 
@@ -38,8 +42,12 @@ def draws(key, t, filter_index, count, size, dtype):
     for draw in range(size):
         w = philox((np.arange(count), draw, t, filter_index), key)
         if dtype == torch.float32:
-            signed = [word.astype(np.uint32).view(np.int32).astype(np.float32).astype(float) for word in w]
-            pairs += [(abs(signed[k]) * 2.0**-31 + 2.0**-32, signed[k + 1] * 2.0**-32) for k in (0, 2)]
+            signed = [
+                word.astype(np.uint32).view(np.int32).astype(np.float32).astype(float) for word in w
+            ]
+            pairs += [
+                (abs(signed[k]) * 2.0**-31 + 2.0**-32, signed[k + 1] * 2.0**-32) for k in (0, 2)
+            ]
         else:
             pairs.append((_top_52(w[0], w[1]) + 2.0**-53, _top_52(w[2], w[3]) - 0.5))
     normals = [
@@ -95,14 +103,21 @@ def assert_scheme(scheme, ancestors, log_weights, u, slack):
     certain = fewest.sum()
     np.testing.assert_equal(ancestors[:certain], np.repeat(np.arange(len(weights)), fewest))
     if certain < n:
-        _assert_positions(ancestors[certain:], n * weights - fewest, u[certain:], slack * n / (n - certain))
+        _assert_positions(
+            ancestors[certain:], n * weights - fewest, u[certain:], slack * n / (n - certain)
+        )
     return None
 
 
 def run(x, log_w, y, A, C, Q, R, normals=None, uniform=None, key=0, t=0, predict=True):
     """The core's (particles, log_weights, log_likelihood, ancestors)."""
-    groups = (x, log_w, y, None), (A, C, Q, R, None, None, None), (normals, uniform, None), (key, t, 0, False)
-    return _core.smc_step(host(x), *groups, 1.0, 1.0, predict, True, True)
+    groups = (
+        (x, log_w, y, None),
+        (A, C, Q, R, None, None, None),
+        (normals, uniform, None),
+        (key, t, 0, False),
+    )
+    return _core.smc_step(host(x), *groups, (1.0, 1.0, predict, True), True)
 
 
 def resample(log_w, uniform):
@@ -110,7 +125,9 @@ def resample(log_w, uniform):
     one = log_w.new_ones(1, 1)
     u = torch.as_tensor(uniform, dtype=torch.float64, device=log_w.device)
     x = torch.arange(log_w.shape[-1]).to(log_w)[:, None]
-    particles, _, _, ancestors = run(x, log_w, one[0] * np.nan, one, one, one, one, None, u, predict=False)
+    particles, _, _, ancestors = run(
+        x, log_w, one[0] * np.nan, one, one, one, one, None, u, predict=False
+    )
     assert torch.equal(particles, x[ancestors.long()])
     return ancestors
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+
 from opm_reference import ours
+from scifuse import smc
 from smc_reference import assert_same_bits, problem
 from test_modules import filter_case, opm_case, seeded
-
-from scifuse import smc
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,9 @@ def test_filter_module(device):
     for module.process_noise in (0.1, 0.3):
         found, expected = seeded(compiled, *inputs), seeded(module, *inputs)
         assert_same_bits(found, expected)
-        gradients = (torch.autograd.grad(out[0].square().sum(), inputs[0]) for out in (found, expected))
+        gradients = (
+            torch.autograd.grad(out[0].square().sum(), inputs[0]) for out in (found, expected)
+        )
         torch.testing.assert_close(*gradients)
 
 
@@ -31,7 +33,9 @@ def test_identical_calls_draw_different_noise(device):
     model = smc.LinearGaussian(A=module.A, C=module.C, Q=np.eye(4).tolist(), R=np.eye(2).tolist())
 
     def twice_each():
-        return [module(*inputs)[0] for _ in range(2)] + [smc.step(model, *inputs)[0] for _ in range(2)]
+        return [module(*inputs)[0] for _ in range(2)] + [
+            smc.step(model, *inputs)[0] for _ in range(2)
+        ]
 
     a, b, c, d = torch.compile(twice_each, fullgraph=True)()
     assert (a != b).float().mean() > 0.99

@@ -7,6 +7,7 @@ import runpy
 
 import numpy as np
 import pytest
+
 from test_process import python
 
 ROOT = pathlib.Path(__file__).parent.parent

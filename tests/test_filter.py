@@ -7,17 +7,33 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from series_reference import FINAL, KEY, SUMMARIES, VARYING, check_history, fields, random_inputs, random_model, random_series
-from smc_reference import SCHEMES, assert_same_bits
 
 from scifuse import paths, smc
+from series_reference import (
+    FINAL,
+    KEY,
+    SUMMARIES,
+    VARYING,
+    check_history,
+    fields,
+    random_inputs,
+    random_model,
+    random_series,
+)
+from smc_reference import SCHEMES, assert_same_bits
 
 REALS = ["float32", "float64"]
 
 
 def check(device, model, count, length, dtype, scheme="systematic", threshold=0.7):
     y, inputs = random_series((2,), length, model.C.shape[-2]), random_inputs((2,), length)
-    options = {"num_particles": count, "key": KEY, "inputs": inputs, "device": device, "dtype": dtype}
+    options = {
+        "num_particles": count,
+        "key": KEY,
+        "inputs": inputs,
+        "device": device,
+        "dtype": dtype,
+    }
     options |= {"scheme": scheme, "ess_threshold": threshold}
     result = smc.filter(model, y, keep="history", **options)
     for f in range(2):
@@ -74,9 +90,13 @@ def test_a_series_longer_than_one_run_of_draws(smc_device):
     scheme=st.sampled_from(SCHEMES),
     threshold=st.sampled_from([0, 0.6, 1]),
 )
-def test_any_model(smc_device, count, size, observed, length, varying, flags, dtype, scheme, threshold):
+def test_any_model(
+    smc_device, count, size, observed, length, varying, flags, dtype, scheme, threshold
+):
     torch.manual_seed(count)
-    model = random_model(size, observed, length, sorted(varying), flags[0], starts_before_data=flags[1])
+    model = random_model(
+        size, observed, length, sorted(varying), flags[0], starts_before_data=flags[1]
+    )
     check(smc_device, model, count, length, dtype, scheme, threshold)
 
 
@@ -85,7 +105,13 @@ def test_any_model(smc_device, count, size, observed, length, varying, flags, dt
 def test_a_series_in_pieces_equals_one_run(smc_device, scheme, count, size):
     model = random_model(size, 2, 9, ("A", "R"))
     y, inputs = random_series((3,), 9, 2), random_inputs((), 9)
-    options = {"num_particles": count, "key": 3, "scheme": scheme, "device": smc_device, "dtype": "float32"}
+    options = {
+        "num_particles": count,
+        "key": 3,
+        "scheme": scheme,
+        "device": smc_device,
+        "dtype": "float32",
+    }
     whole = smc.filter(model, y, inputs=inputs, **options)
     pieces = [smc.filter(model, y[:, :0], inputs=inputs[:0], **options)]
     for begin, end in ((0, 1), (1, 4), (4, 4), (4, 6), (6, 9)):
@@ -101,7 +127,9 @@ def test_a_series_in_pieces_equals_one_run(smc_device, scheme, count, size):
 
 
 @pytest.mark.parametrize("dtype", REALS)
-@pytest.mark.parametrize(("count", "size"), [(100, 3), (1024, 4), (2049, 16), (3500, 4), (150_000, 2)])
+@pytest.mark.parametrize(
+    ("count", "size"), [(100, 3), (1024, 4), (2049, 16), (3500, 4), (150_000, 2)]
+)
 def test_bits_depend_on_neither_path_nor_threads_nor_batch(device, dtype, count, size):
     model, y = random_model(size, 2, controls=0), random_series((5,), 6, 2)
     options = {"num_particles": count, "key": 1, "device": device, "dtype": dtype}
@@ -116,11 +144,16 @@ def test_bits_depend_on_neither_path_nor_threads_nor_batch(device, dtype, count,
     finally:
         torch.set_num_threads(threads)
     last = smc.filter(model, y[4], first_filter=4, **options)
-    assert_same_bits(fields(last, FINAL + SUMMARIES), [a[4, ...] for a in fields(first, FINAL + SUMMARIES)])
+    assert_same_bits(
+        fields(last, FINAL + SUMMARIES), [a[4, ...] for a in fields(first, FINAL + SUMMARIES)]
+    )
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("filters", "count", "length"), [(100_000, 32, 3), (700, 5000, 3), (1, 3_000_000, 4), (3, 1000, 50_001)])
+@pytest.mark.parametrize(
+    ("filters", "count", "length"),
+    [(100_000, 32, 3), (700, 5000, 3), (1, 3_000_000, 4), (3, 1000, 50_001)],
+)
 def test_many_filters_particles_or_steps_equal_their_parts(device, filters, count, length):
     model, y = random_model(2, 1, controls=0), random_series((filters,), length, 1)
     options = {"num_particles": count, "key": 1, "device": device, "dtype": "float32"}
@@ -136,7 +169,9 @@ def test_the_most_particles(cuda):
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GiB")
     model = smc.LinearGaussian(A=1, C=1, Q=1, R=1, initial_mean=0, initial_cov=1)
-    result = smc.filter(model, [1, 2], num_particles=1 << 28, key=0, ess_threshold=1, device=cuda, dtype="float32")
+    result = smc.filter(
+        model, [1, 2], num_particles=1 << 28, key=0, ess_threshold=1, device=cuda, dtype="float32"
+    )
     np.testing.assert_allclose(result.mean[:, 0], [0.5, 1.4], atol=3e-4)
     np.testing.assert_allclose(result.variance[:, 0], [0.5, 0.6], atol=3e-4)
 
@@ -161,7 +196,13 @@ def test_resampling_at_every_step_equals_a_loop_of_steps(smc_device, count):
 def test_failure_is_visible_and_stays_in_its_row(smc_device, scheme, count, name, expected):
     model = random_model(2, 1)
     data = {"y": random_series((3,), 5, 1, missing=0), "inputs": random_inputs((3,), 5)}
-    options = {"num_particles": count, "key": 2, "keep": "history", "scheme": scheme, "device": smc_device}
+    options = {
+        "num_particles": count,
+        "key": 2,
+        "keep": "history",
+        "scheme": scheme,
+        "device": smc_device,
+    }
     healthy = smc.filter(model, data["y"], inputs=data["inputs"], **options)
     data[name][1, 2] = expected
     result = smc.filter(model, data["y"], inputs=data["inputs"], **options)
@@ -182,7 +223,9 @@ def test_failure_is_visible_and_stays_in_its_row(smc_device, scheme, count, name
 @pytest.mark.parametrize("name", ["Q", "R", "initial_cov"])
 def test_a_bad_covariance_on_the_card_fails_at_time_zero(cuda, name):
     good = torch.eye(2, device=cuda)
-    arrays = dict.fromkeys(("A", "C", "Q", "R", "initial_cov"), good) | {name: torch.stack([good, -good])}
+    arrays = dict.fromkeys(("A", "C", "Q", "R", "initial_cov"), good) | {
+        name: torch.stack([good, -good])
+    }
     result = smc.filter(smc.LinearGaussian(**arrays, initial_mean=good[0]), good, num_particles=99)
     assert result.failed_at.tolist() == [-1, 0]
 
@@ -190,7 +233,9 @@ def test_a_bad_covariance_on_the_card_fails_at_time_zero(cuda, name):
 @pytest.mark.parametrize("count", [900, 5000])
 def test_moments_of_a_narrow_state_far_from_zero(smc_device, count):
     model = smc.LinearGaussian(A=1, C=1, Q=0, R=1, initial_mean=1e5, initial_cov=900)
-    result = smc.filter(model, [1e5 + 20], num_particles=count, key=0, device=smc_device, dtype="float32")
+    result = smc.filter(
+        model, [1e5 + 20], num_particles=count, key=0, device=smc_device, dtype="float32"
+    )
     x, weights = result.particles[:, 0].astype(float), np.exp(result.log_weights.astype(float))
     assert result.variance.item() == pytest.approx(np.cov(x, aweights=weights, ddof=0), rel=1e-5)
 
@@ -198,7 +243,9 @@ def test_moments_of_a_narrow_state_far_from_zero(smc_device, count):
 @pytest.mark.parametrize("count", [100, 2500])
 def test_edits_between_runs_are_used(smc_device, count):
     model = smc.LinearGaussian(A=1, C=1, Q=0, R=1, initial_mean=0, initial_cov=1)
-    result = smc.filter(model, [0.3], num_particles=count, key=0, device=smc_device, ess_threshold=0)
+    result = smc.filter(
+        model, [0.3], num_particles=count, key=0, device=smc_device, ess_threshold=0
+    )
     result.particles[:2], result.particles[2:] = [[4], [8]], np.inf
     result.log_weights[:2], result.log_weights[2:] = np.log([3, 1]), -np.inf
     after = smc.filter(model, np.nan, start=result, ess_threshold=1)
@@ -219,14 +266,19 @@ def test_covariance_and_quantiles(device, monkeypatch, convert, keep):
     result = smc.filter(model, convert(y), keep=keep, covariance=True, quantiles=levels, **options)
     names = (*FINAL, *(() if keep == "likelihood" else SUMMARIES))
     covariance, quantiles, *rest = (
-        np.asarray(torch.as_tensor(array).cpu()) for array in fields(result, ("covariance", "quantiles", *names))
+        np.asarray(torch.as_tensor(array).cpu())
+        for array in fields(result, ("covariance", "quantiles", *names))
     )
     assert_same_bits(rest, fields(full, names))
     assert (result.history is None) == (keep != "history")
     for index in np.ndindex(2, 7):
         x, weights = full.history.particles[index], np.exp(full.history.log_weights[index])
-        np.testing.assert_allclose(covariance[index], np.cov(x.T, aweights=weights, ddof=0), atol=1e-12)
-        np.testing.assert_equal(quantiles[index], np.quantile(x, levels, 0, method="inverted_cdf", weights=weights))
+        np.testing.assert_allclose(
+            covariance[index], np.cov(x.T, aweights=weights, ddof=0), atol=1e-12
+        )
+        np.testing.assert_equal(
+            quantiles[index], np.quantile(x, levels, 0, method="inverted_cdf", weights=weights)
+        )
 
 
 def test_batches_broadcast_and_replicates_come_first(smc_device):

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from series_reference import FINAL, SUMMARIES, fields, random_model, random_series
-from smc_reference import assert_same_bits
 
 from scifuse import smc
+from series_reference import FINAL, SUMMARIES, fields, random_model, random_series
+from smc_reference import assert_same_bits
 
 SCALAR = {"A": 1, "C": 1, "Q": 1, "R": 2, "initial_mean": 0, "initial_cov": 1}
 
@@ -22,16 +22,28 @@ def run(observations=(1, 2, 3), model=None, **options):
 
 def test_observations_as_users_have_them(device):
     whole, gap = (run(np.array([[1.0], [y], [3]]), device=device) for y in (2, np.nan))
-    for y in ([1, 2, 3], range(1, 4), np.arange(1, 4, dtype=np.uint8), pd.Series([1, 2, 3]), pd.DataFrame({"y": [1, 2, 3]})):
+    for y in (
+        [1, 2, 3],
+        range(1, 4),
+        np.arange(1, 4, dtype=np.uint8),
+        pd.Series([1, 2, 3]),
+        pd.DataFrame({"y": [1, 2, 3]}),
+    ):
         assert_same_bits(fields(run(y, device=device), FINAL), fields(whole, FINAL))
-    for y in (np.ma.masked_equal([1, 2, 3], 2), pd.Series([1, None, 3], dtype="Int64"), [1, None, 3]):
+    for y in (
+        np.ma.masked_equal([1, 2, 3], 2),
+        pd.Series([1, None, 3], dtype="Int64"),
+        [1, None, 3],
+    ):
         assert_same_bits(fields(run(y, device=device), FINAL), fields(gap, FINAL))
 
 
 def test_a_table_of_mixed_and_nullable_columns():
     table = pd.DataFrame({"a": pd.array([1, None], "Int64"), "b": [0.5, 2], "c": [True, False]})
     model = {"C": np.ones((3, 1)), "R": np.eye(3)}
-    assert run(table, model).log_likelihood == run([[1, 0.5, 1], [np.nan, 2, 0]], model).log_likelihood
+    assert (
+        run(table, model).log_likelihood == run([[1, 0.5, 1], [np.nan, 2, 0]], model).log_likelihood
+    )
 
 
 def test_strided_tensors_equal_numpy(device):
@@ -46,7 +58,9 @@ def test_strided_tensors_equal_numpy(device):
 
 
 def test_a_shape_with_two_meanings_shows_both():
-    with pytest.raises(ValueError, match=r"^observations .*4 rows of 7 .*series of 7 .*\(4, 7, 1\)"):
+    with pytest.raises(
+        ValueError, match=r"^observations .*4 rows of 7 .*series of 7 .*\(4, 7, 1\)"
+    ):
         run(np.zeros((4, 7)))
     with pytest.raises(ValueError, match=r"^observations .*\(1, 2\).*\(2, 1\)"):
         run(np.zeros(2), {"C": np.ones((2, 1)), "R": np.eye(2)})
@@ -121,7 +135,9 @@ def test_sample_draws_by_weight(device):
     draws = result.sample(40_000, key=1)
     assert draws.shape == (2, 40_000, 1)
     assert np.isin(draws[1], result.particles[1]).all()
-    assert (abs(draws.mean(1) - result.mean[:, 0]) < 4 * np.sqrt(result.variance[:, 0] / 40_000)).all()
+    assert (
+        abs(draws.mean(1) - result.mean[:, 0]) < 4 * np.sqrt(result.variance[:, 0] / 40_000)
+    ).all()
     assert np.isnan(run([np.inf], device=device).sample(70)).all()
 
 
@@ -132,7 +148,9 @@ def test_progress_bar(device, capsys):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("length", "count", "size"), [(10_000_000, 2000, 1), (10_000, 400_000, 200)])
+@pytest.mark.parametrize(
+    ("length", "count", "size"), [(10_000_000, 2000, 1), (10_000, 400_000, 200)]
+)
 def test_a_long_run_answers_an_interrupt(device, length, count, size):
     model, y = random_model(size, 1, controls=0), np.zeros(length, np.float32)
     options = {"keep": "likelihood", "device": device, "dtype": "float32"}

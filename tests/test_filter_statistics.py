@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from series_reference import random_inputs, random_model
-from smc_reference import SCHEMES
 from statsmodels.datasets import nile
 from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
 
 from scifuse import smc
+from series_reference import random_inputs, random_model
+from smc_reference import SCHEMES
 
 
 def kalman(model, y, inputs=None):
@@ -71,18 +71,35 @@ def test_nile(device, dtype, gaps, published):
     model = smc.LinearGaussian(A=1, C=1, Q=1469.1, R=15099, initial_mean=1000, initial_cov=1e5)
     exact = kalman(model, flow)
     assert exact[0] == pytest.approx(published, abs=1e-6)
-    assert_agrees(smc.filter(model, flow, num_particles=1024, replicates=200, key=0, device=device, dtype=dtype), exact)
+    assert_agrees(
+        smc.filter(
+            model, flow, num_particles=1024, replicates=200, key=0, device=device, dtype=dtype
+        ),
+        exact,
+    )
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize(("size", "observed", "varying"), [(3, 2, ()), (5, 3, ("A", "Q", "R", "B", "observation_offset"))])
+@pytest.mark.parametrize(
+    ("size", "observed", "varying"),
+    [(3, 2, ()), (5, 3, ("A", "Q", "R", "B", "observation_offset"))],
+)
 def test_random_multivariate_models(device, scheme, size, observed, varying):
     factor = torch.randn(size, size - 1).double().numpy() / 2
     singular = {"initial_cov": factor @ factor.T} | ({} if varying else {"Q": factor @ factor.T})
     model = random_model(size, observed, 10, varying, **singular)
     inputs = random_inputs((), 10)
     y = simulate(model, inputs)
-    result = smc.filter(model, y, inputs=inputs, num_particles=2000, replicates=150, scheme=scheme, key=1, device=device)
+    result = smc.filter(
+        model,
+        y,
+        inputs=inputs,
+        num_particles=2000,
+        replicates=150,
+        scheme=scheme,
+        key=1,
+        device=device,
+    )
     assert_agrees(result, kalman(model, y, inputs))
 
 
@@ -99,11 +116,24 @@ def test_likelihood_is_unbiased_with_few_particles(device, scheme, threshold):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_noise_is_normal_and_independent(smc_device, dtype):
-    """Across components, particles, times (the first draw included), filters and neighbouring keys."""
+    """Across components, particles, times (the initial draw too), filters and nearby keys."""
     zero, eye = np.zeros((5, 5)), np.eye(5)
-    model = smc.LinearGaussian(A=zero, C=zero[:1], Q=eye, R=1, initial_mean=zero[0], initial_cov=eye)
-    options = {"num_particles": 30_000, "replicates": 2, "keep": "history", "device": smc_device, "dtype": dtype}
-    noise = np.stack([smc.filter(model, [np.nan] * 3, key=key, **options).history.particles for key in (0, 1, 1 << 32)])
+    model = smc.LinearGaussian(
+        A=zero, C=zero[:1], Q=eye, R=1, initial_mean=zero[0], initial_cov=eye
+    )
+    options = {
+        "num_particles": 30_000,
+        "replicates": 2,
+        "keep": "history",
+        "device": smc_device,
+        "dtype": dtype,
+    }
+    noise = np.stack(
+        [
+            smc.filter(model, [np.nan] * 3, key=key, **options).history.particles
+            for key in (0, 1, 1 << 32)
+        ]
+    )
     assert stats.kstest(noise[0].ravel(), "norm").pvalue > 1e-3
     rows = np.moveaxis(noise, -2, -1).reshape(-1, 30_000)
     rows = np.concatenate([rows, np.roll(rows[:5], 1, 1)])

@@ -5,12 +5,12 @@ import pickle
 
 import pytest
 import torch
-from opm_reference import exact, relative_error
-from smc_reference import assert_same_bits, problem
 
+from opm_reference import exact, relative_error
 from scifuse import smc
 from scifuse.bench import plain_torch
 from scifuse.nn import OuterProductMean, ParticleFilterStep
+from smc_reference import assert_same_bits, problem
 
 
 def filter_case(device, dtype=torch.float32, count=1024, size=4):
@@ -31,7 +31,9 @@ def seeded(function, *arguments, **options):
 
 
 def plain_step(module, *inputs):
-    return seeded(plain_torch.step, *inputs, module.A, module.C, module.process_noise, module.obs_noise)
+    return seeded(
+        plain_torch.step, *inputs, module.A, module.C, module.process_noise, module.obs_noise
+    )
 
 
 @pytest.fixture(params=[filter_case, opm_case])
@@ -201,7 +203,9 @@ def capture(function):
 
 def test_graph_replays_draw_fresh_noise(cuda, smc_device):
     module, inputs = filter_case(cuda, count=3000)
-    model = smc.LinearGaussian(A=module.A, C=module.C, Q=module.A @ module.A.T, R=module.C @ module.C.T)
+    model = smc.LinearGaussian(
+        A=module.A, C=module.C, Q=module.A @ module.A.T, R=module.C @ module.C.T
+    )
     key = torch.tensor(0, device=cuda)
     for function in (
         lambda: module(*inputs)[0],

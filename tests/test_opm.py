@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
 from opm_reference import (
     CONVENTIONS,
     DTYPES,
@@ -15,7 +16,6 @@ from opm_reference import (
     random_weights,
     relative_error,
 )
-
 from scifuse import _core
 from scifuse._adapters.torch import host
 
@@ -114,9 +114,13 @@ def test_masked_cells_are_ignored_whatever_they_hold(opm_device, dtype, conventi
     clean = ours(msa, mask, weights, convention)
     assert_close_to_exact(clean, msa, mask, weights, convention)
     factor = 1000 if convention == "alphafold" else 1
-    torch.testing.assert_close(clean[0, :, 4], (weights[7].float() * factor).to(dtype).expand(11, -1))
+    torch.testing.assert_close(
+        clean[0, :, 4], (weights[7].float() * factor).to(dtype).expand(11, -1)
+    )
     for garbage in (np.nan, np.inf, 1e30):
-        assert torch.equal(ours(msa.masked_fill(~mask[..., None], garbage), mask, weights, convention), clean)
+        assert torch.equal(
+            ours(msa.masked_fill(~mask[..., None], garbage), mask, weights, convention), clean
+        )
 
 
 def test_a_bfloat16_mask_is_counted_exactly(opm_device):
@@ -156,10 +160,14 @@ def test_layouts_and_mask_types_give_the_same_bits(opm_device, dtype):
         lambda a: torch.stack([a, a], -1)[..., 0],
     )
     for layout in layouts:
-        assert torch.equal(ours(layout(msa), layout(mask), list(map(layout, weights)), "boltz"), expected)
+        assert torch.equal(
+            ours(layout(msa), layout(mask), list(map(layout, weights)), "boltz"), expected
+        )
     for kind in (*DTYPES, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
         assert torch.equal(ours(msa, mask.to(kind), weights, "boltz"), expected)
-    assert torch.equal(ours(msa, mask[0], weights, "boltz"), ours(msa, mask[[0, 0]], weights, "boltz"))
+    assert torch.equal(
+        ours(msa, mask[0], weights, "boltz"), ours(msa, mask[[0, 0]], weights, "boltz")
+    )
 
 
 def test_bits_do_not_depend_on_threads(opm_device):
@@ -184,8 +192,12 @@ def test_the_core_takes_separate_ranges(opm_device, convention):
 def test_epsilons_are_used(device):
     msa, mask, weights = problem(device, torch.float64, (3, 4, 8))
     # Scaling the input by 10 and the epsilon by 100 leaves the norm as it was.
-    torch.testing.assert_close(ours(10 * msa, mask, weights, "boltz", norm_eps=1e-3), exact(msa, mask, weights, "boltz"))
-    torch.testing.assert_close(ours(msa, mask, weights, "alphafold", count_eps=0), exact(msa, mask, weights, "esmfold"))
+    torch.testing.assert_close(
+        ours(10 * msa, mask, weights, "boltz", norm_eps=1e-3), exact(msa, mask, weights, "boltz")
+    )
+    torch.testing.assert_close(
+        ours(msa, mask, weights, "alphafold", count_eps=0), exact(msa, mask, weights, "esmfold")
+    )
 
 
 def test_tf32_is_used_only_when_allowed(cuda):

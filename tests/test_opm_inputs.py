@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from opm_reference import DTYPES, ours, problem
 
+from opm_reference import DTYPES, ours, problem
 from scifuse.opm import NAMES
 
 

@@ -8,15 +8,17 @@ import sys
 
 import pytest
 import torch
+
 from opm_reference import ours
 from opm_reference import problem as opm_problem
-from smc_reference import assert_same_bits, problem, public_step
-
 from scifuse import paths
+from smc_reference import assert_same_bits, problem, public_step
 
 
 def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def test_numpy_alone_is_enough(device):
@@ -56,7 +58,9 @@ def test_report_names_every_device():
 
 def test_benchmark_writes_json(tmp_path):
     file = tmp_path / "bench.json"
-    python("-m", "scifuse.bench", "--device=cpu", "--only=step", "--seconds=0.01", f"--json={file}")
+    python(
+        "-m", "scifuse.bench", "--device=cpu", "--only=step 16", "--seconds=0.01", f"--json={file}"
+    )
     (row,) = json.loads(file.read_text())["rows"]
     measured = row["ours"]["smc.step"]
     assert measured["ratio"] == pytest.approx(row["baselines_us"]["eager"] / measured["us"])

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
-from smc_reference import SCHEMES, assert_scheme, assert_systematic, uniforms
-from smc_reference import resample as resample_in_step
 
 from scifuse import smc
+from smc_reference import SCHEMES, assert_scheme, assert_systematic, uniforms
+from smc_reference import resample as resample_in_step
 
 ALMOST_ONE = 1 - 2.0**-24
 
@@ -89,11 +89,15 @@ def test_offspring_counts_are_possible_at_sixteen_million_particles(device):
 )
 def test_any_scheme_and_number_of_samples(smc_device, count, samples, scheme, spread, alive, drawn):
     rng = np.random.default_rng(count)
-    log_weights = np.where(rng.random((2, count)) < alive, rng.normal(0, spread, (2, count)), -np.inf)
+    log_weights = np.where(
+        rng.random((2, count)) < alive, rng.normal(0, spread, (2, count)), -np.inf
+    )
     log_weights[:, count // 2] = 0
     u = np.stack([uniforms(7, 3, f, samples or count) for f in range(2)])
     draws = {"key": 7, "t": 3} if drawn else {"uniform": u[:, 0] if scheme == "systematic" else u}
-    result = smc.resample(log_weights, scheme=scheme, num_samples=samples, device=smc_device, **draws)
+    result = smc.resample(
+        log_weights, scheme=scheme, num_samples=samples, device=smc_device, **draws
+    )
     np.testing.assert_allclose(result.log_total, special.logsumexp(log_weights, 1), atol=1e-10)
     assert result.ancestors.shape == u.shape
     for f in range(2):
@@ -117,13 +121,17 @@ def test_extreme_draws_choose_no_dead_particle(smc_device, scheme, u, count):
     log_weights = np.full(count, -np.inf)
     log_weights[count // 2 - 1 : count // 2 + 1] = 0, 1
     uniform = u if scheme == "systematic" else np.full(count, u)
-    ancestors = smc.resample(log_weights, uniform=uniform, scheme=scheme, device=smc_device).ancestors
+    ancestors = smc.resample(
+        log_weights, uniform=uniform, scheme=scheme, device=smc_device
+    ).ancestors
     assert np.isfinite(log_weights[ancestors]).all()
 
 
 @pytest.mark.parametrize("scheme", ["stratified", "residual"])
 def test_other_even_schemes_keep_equal_particles(smc_device, scheme):
-    ancestors = smc.resample(np.full(5003, 0.7, np.float32), key=0, scheme=scheme, device=smc_device).ancestors
+    ancestors = smc.resample(
+        np.full(5003, 0.7, np.float32), key=0, scheme=scheme, device=smc_device
+    ).ancestors
     np.testing.assert_equal(ancestors, np.arange(5003))
 
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-import smc_reference as reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from smc_reference import assert_same_bits, problem, public_step
 
+import smc_reference as reference
 from scifuse import paths
+from smc_reference import assert_same_bits, problem, public_step
 
 REALS = [torch.float32, torch.float64]
 
@@ -37,7 +37,9 @@ def check_against_float64(inputs, given_draws):
         error = abs(particles[f].numpy() - moved[ancestors[f].numpy()])
         assert error.max() < tolerance
         assert error.mean() < (2e-6 if single else 1e-13)
-        assert log_likelihood[f].item() == pytest.approx(expected, rel=2e-6 if single else 1e-11, abs=1e-5 if single else 1e-11)
+        assert log_likelihood[f].item() == pytest.approx(
+            expected, rel=2e-6 if single else 1e-11, abs=1e-5 if single else 1e-11
+        )
 
 
 @pytest.mark.parametrize("dtype", REALS)
@@ -60,7 +62,9 @@ def check_against_float64(inputs, given_draws):
     ],
 )
 def test_matches_float64(smc_device, dtype, given_draws, count, size, observed, correlated):
-    check_against_float64(problem(smc_device, (2,), count, size, observed, dtype, correlated), given_draws)
+    check_against_float64(
+        problem(smc_device, (2,), count, size, observed, dtype, correlated), given_draws
+    )
 
 
 @given(
@@ -71,7 +75,9 @@ def test_matches_float64(smc_device, dtype, given_draws, count, size, observed, 
     correlated=st.booleans(),
     given_draws=st.booleans(),
 )
-def test_any_size_and_missing_components(smc_device, count, size, missing, dtype, correlated, given_draws):
+def test_any_size_and_missing_components(
+    smc_device, count, size, missing, dtype, correlated, given_draws
+):
     torch.manual_seed(count)
     inputs = problem(smc_device, (2,), count, size, len(missing), dtype, correlated)
     inputs[2][1, torch.tensor(missing)] = np.nan
@@ -104,7 +110,9 @@ def test_singular_noise_has_the_right_covariance(smc_device, dtype, size, rank):
 
 
 @pytest.mark.parametrize("count", [50, 3000, 20_000])
-@pytest.mark.parametrize(("poison", "expected"), [(-np.inf, -np.inf), (np.nan, np.nan), (np.inf, np.nan)])
+@pytest.mark.parametrize(
+    ("poison", "expected"), [(-np.inf, -np.inf), (np.nan, np.nan), (np.inf, np.nan)]
+)
 def test_failure_stays_in_its_row(smc_device, count, poison, expected):
     inputs = problem(smc_device, (3,), count, 4, 2)
     healthy = public_step(*inputs)
@@ -117,7 +125,9 @@ def test_failure_stays_in_its_row(smc_device, count, poison, expected):
 
 
 @pytest.mark.parametrize("dtype", REALS)
-@pytest.mark.parametrize(("count", "size"), [(100, 3), (1024, 4), (9000, 16), (16_384, 4), (1 << 20, 2)])
+@pytest.mark.parametrize(
+    ("count", "size"), [(100, 3), (1024, 4), (9000, 16), (16_384, 4), (1 << 20, 2)]
+)
 def test_bits_depend_on_neither_path_nor_threads_nor_batch(device, dtype, count, size):
     inputs = problem(device, (3,), count, size, 2, dtype, correlated=True)
     first = public_step(*inputs)

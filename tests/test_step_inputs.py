@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from smc_reference import assert_same_bits, problem, public_step
 
 from scifuse import smc
+from smc_reference import assert_same_bits, problem, public_step
 
 NAMES = ("particles", "log_weights", "observation", "A", "C", "Q", "R")
 
@@ -64,7 +64,12 @@ def test_other_forms_of_the_same_numbers(form):
 def test_observations_as_users_have_them():
     x, log_w, _, *model = numpy_problem()
     whole, gap = (public_step(x, log_w, np.array(y), *model) for y in ([1.0, 2.0], [1, np.nan]))
-    for y in ([1, 2], np.array([1, 2], np.uint16), pd.Series([1, 2]), pd.Series([1, 2], dtype="Int64")):
+    for y in (
+        [1, 2],
+        np.array([1, 2], np.uint16),
+        pd.Series([1, 2]),
+        pd.Series([1, 2], dtype="Int64"),
+    ):
         assert_same_bits(public_step(x, log_w, y, *model), whole)
     for y in (np.ma.masked_equal([1, 2], 2), pd.Series([1, None], dtype="Float64")):
         assert_same_bits(public_step(x, log_w, y, *model), gap)
@@ -100,7 +105,9 @@ def test_keys(device):
         assert_same_bits(public_step(*inputs, key=key), expected)
 
 
-@pytest.mark.parametrize(("convert", "seed"), [(np.asarray, np.random.seed), (torch.as_tensor, torch.manual_seed)])
+@pytest.mark.parametrize(
+    ("convert", "seed"), [(np.asarray, np.random.seed), (torch.as_tensor, torch.manual_seed)]
+)
 def test_without_a_key_the_library_generator_gives_one(convert, seed):
     inputs = [convert(array) for array in numpy_problem()]
     seed(1)
@@ -118,7 +125,9 @@ def test_model_copies_host_arrays_and_follows_tensors(device):
     host_Q *= 2
     A *= 2
     for clone in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert_same_bits(smc.step(clone, x, log_w, y, key=5, t=1), public_step(x, log_w, y, A, C, Q, R))
+        assert_same_bits(
+            smc.step(clone, x, log_w, y, key=5, t=1), public_step(x, log_w, y, A, C, Q, R)
+        )
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
@@ -191,7 +200,11 @@ def test_sizes_past_the_limits_are_refused_before_any_copy(device, shape, dtype)
     with pytest.raises(ValueError, match=r"^particles "):
         public_step(x, log_w, y, *model)
     with pytest.raises(ValueError, match=r"^particles "):
-        public_step(np.broadcast_to(x[(0,) * x.ndim].cpu().numpy(), shape), *(a.cpu().numpy() for a in (log_w, y, *model)), device=device)
+        public_step(
+            np.broadcast_to(x[(0,) * x.ndim].cpu().numpy(), shape),
+            *(a.cpu().numpy() for a in (log_w, y, *model)),
+            device=device,
+        )
 
 
 @pytest.mark.parametrize("name", NAMES[1:])

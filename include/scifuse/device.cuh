@@ -11,8 +11,8 @@ __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % 32); 
 __device__ inline int warp_index() { return static_cast<int>(threadIdx.x / 32); }
 __device__ inline int warp_count() { return static_cast<int>(blockDim.x / 32); }
 
-// Passing through a shuffle tells the compiler that the whole warp shares it, so that branches on it
-// need no reconvergence and what follows from it can use the warp's own registers.
+// Passing through a shuffle tells the compiler that the whole warp shares it, so that branches on
+// it need no reconvergence and what follows from it can use the warp's own registers.
 __device__ inline int uniform_warp_index() { return __shfl_sync(kFullWarp, warp_index(), 0); }
 
 // Takes a block's index apart, the fastest-moving coordinate first.
@@ -48,7 +48,8 @@ __device__ inline uint32_t shared_address(const void* shared) {
 template <int Bytes>
 __device__ void copy_async(void* shared, const void* global, bool read = true) {
   // Through L1, or a gather of one heavy particle would send every read to the same line of L2.
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)), "l"(global), "n"(Bytes), "r"(read ? Bytes : 0));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)),
+               "l"(global), "n"(Bytes), "r"(read ? Bytes : 0));
 }
 
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -75,7 +76,8 @@ __device__ inline void prefetch_range(const void* global, unsigned bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes & ~15U));
   }
 #else
-  for (unsigned k = 64 * lane_index(); k < bytes; k += 64 * 32) prefetch_to_l2(static_cast<const char*>(global) + k);
+  for (unsigned k = 64 * lane_index(); k < bytes; k += 64 * 32)
+    prefetch_to_l2(static_cast<const char*>(global) + k);
 #endif
 }
 

@@ -1,8 +1,8 @@
 // The particle filter. Fill in the arguments, plan(), allocate what the plan names, run().
 //
 // Leading axes of every array are batches of independent filters, and broadcast against each other.
-// plan() throws ValueError or TypeError. On the CPU, run() throws before any work if a covariance is
-// not one; on a GPU that fails its own filter. Outputs are contiguous and 16-byte aligned.
+// plan() throws ValueError or TypeError. On the CPU, run() throws before any work if a covariance
+// is not one; on a GPU that fails its own filter. Outputs are contiguous and 16-byte aligned.
 #pragma once
 
 #include <optional>
@@ -93,7 +93,8 @@ struct StepOutputs {
 
 // `prefer` is taken if that path can serve the call.
 Plan plan(const StepArgs& args, const DeviceProperties& device, std::optional<Path> prefer = {});
-void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs, const Resources& resources);
+void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
+         const Resources& resources);
 
 struct ResampleArgs {
   Tensor log_weights;                  // [..., P]
@@ -108,8 +109,10 @@ struct ResampleOutputs {
   double* log_total = nullptr;   // [batch]
 };
 
-Plan plan(const ResampleArgs& args, const DeviceProperties& device, std::optional<Path> prefer = {});
-void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outputs, const Resources& resources);
+Plan plan(const ResampleArgs& args, const DeviceProperties& device,
+          std::optional<Path> prefer = {});
+void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outputs,
+         const Resources& resources);
 
 enum class Keep : unsigned char { likelihood, summaries, history };
 
@@ -155,10 +158,10 @@ struct FilterOutputs {
 
 Plan plan(const FilterArgs& args, const DeviceProperties& device, std::optional<Path> prefer = {});
 
-// Runs the steps [begin, end). Ranges follow one another from 0, with the same outputs, and give the
-// same bits wherever they are cut.
-void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs, const Resources& resources,
-         int64_t begin, int64_t end);
+// Runs the steps [begin, end). Ranges follow one another from 0, with the same outputs, and give
+// the same bits wherever they are cut.
+void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
+         const Resources& resources, int64_t begin, int64_t end);
 
 Scheme scheme_named(std::string_view name);
 Keep keep_named(std::string_view name);

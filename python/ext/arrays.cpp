@@ -47,7 +47,8 @@ DType dtype_of(const char* name, nb::dlpack::dtype type, nb::handle array) {
       return known;
     }
   }
-  fail<TypeError>(name, " has type ", nb::str(array.attr("dtype")).c_str(), ", which is not supported");
+  fail<TypeError>(name, " has type ", nb::str(array.attr("dtype")).c_str(),
+                  ", which is not supported");
 }
 
 Tensor tensor_of(const char* name, const DLTensor& view, nb::handle array) {
@@ -56,13 +57,14 @@ Tensor tensor_of(const char* name, const DLTensor& view, nb::handle array) {
   if (kind != nb::device::cpu::value && kind != nb::device::cuda::value && kind != kCudaHost) {
     fail<ValueError>(name, " is on a device that is not supported; expected the CPU or a CUDA GPU");
   }
-  if (view.ndim > kMaxRank) fail<ValueError>(name, " has ", view.ndim, " axes; expected at most ", kMaxRank);
+  if (view.ndim > kMaxRank)
+    fail<ValueError>(name, " has ", view.ndim, " axes; expected at most ", kMaxRank);
   Shape shape;
   shape.rank = view.ndim;
   std::copy_n(view.shape, view.ndim, shape.size.begin());
-  Tensor tensor = Tensor::contiguous(static_cast<const char*>(view.data) + view.byte_offset,
-                                     dtype_of(name, view.dtype, array), shape,
-                                     {kind == nb::device::cuda::value ? view.device.device_id : -1});
+  Tensor tensor = Tensor::contiguous(
+      static_cast<const char*>(view.data) + view.byte_offset, dtype_of(name, view.dtype, array),
+      shape, {kind == nb::device::cuda::value ? view.device.device_id : -1});
   if (view.strides) std::copy_n(view.strides, view.ndim, tensor.stride.begin());
   return tensor;
 }
@@ -83,7 +85,8 @@ Shape to_shape(const nb::tuple& sizes) {
 
 void copy(const DeviceArray& array, const void* to, const void* from) {
   const nb::gil_scoped_release released;
-  if constexpr (kWithCuda) cuda::copy(array.tensor().device, const_cast<void*>(to), from, array.bytes());
+  if constexpr (kWithCuda)
+    cuda::copy(array.tensor().device, const_cast<void*>(to), from, array.bytes());
 }
 
 }  // namespace
@@ -122,7 +125,8 @@ Tensor Viewer::operator()(const char* name, nb::handle array) {
     Tensor tensor = (*this)(name, array[0]);
     tensor.dtype = DType::bfloat16;
     return tensor;
-  } else if (nb::ndarray<nb::ro> imported; nb::try_cast(array, imported, false) && imported.is_valid()) {
+  } else if (nb::ndarray<nb::ro> imported;
+             nb::try_cast(array, imported, false) && imported.is_valid()) {
     const DLTensor view{.data = const_cast<void*>(imported.data()),
                         .device = {imported.device_type(), imported.device_id()},
                         .ndim = static_cast<int32_t>(imported.ndim()),
@@ -154,12 +158,14 @@ Host::Host(const nb::tuple& host, nb::handle like, Device device)
 Host::Output Host::allocate(const Shape& shape, DType dtype) const {
   static const auto& names = *[] {
     auto* all = new std::vector<nb::str>;
-    for (int code = 0; code <= static_cast<int>(DType::int64); ++code) all->emplace_back(name_of(static_cast<DType>(code)));
+    for (int code = 0; code <= static_cast<int>(DType::int64); ++code)
+      all->emplace_back(name_of(static_cast<DType>(code)));
     return all;
   }();
   Shape strides = shape;
   strides.size = Tensor::contiguous(nullptr, dtype, shape).stride;
-  nb::object array = empty_(like_, to_tuple(shape), to_tuple(strides), names[static_cast<int>(dtype)]);
+  nb::object array =
+      empty_(like_, to_tuple(shape), to_tuple(strides), names[static_cast<int>(dtype)]);
   const Tensor tensor = Viewer()("the result", array);
   void* data = const_cast<void*>(tensor.data);
   if (!tensor.device.is_cuda()) prefer_huge_pages(data, shape.count() * size_of(dtype));
@@ -191,9 +197,13 @@ void bind_arrays(nb::module_& module) {
       .def_prop_ro("shape", [](const DeviceArray& self) { return to_tuple(self.tensor().shape); })
       .def_prop_ro("dtype", [](const DeviceArray& self) { return name_of(self.tensor().dtype); })
       .def_prop_ro("index", [](const DeviceArray& self) { return self.tensor().device.cuda_index; })
-      .def("broadcast_to", [](DeviceArray& self, const nb::tuple& sizes) { self.broadcast_to(to_shape(sizes)); })
-      .def("upload", [](DeviceArray& self, const Contiguous& from) { copy(self, self.tensor().data, from.data()); })
-      .def("download", [](const DeviceArray& self, const Contiguous& to) { copy(self, to.data(), self.tensor().data); });
+      .def("broadcast_to",
+           [](DeviceArray& self, const nb::tuple& sizes) { self.broadcast_to(to_shape(sizes)); })
+      .def("upload", [](DeviceArray& self,
+                        const Contiguous& from) { copy(self, self.tensor().data, from.data()); })
+      .def("download", [](const DeviceArray& self, const Contiguous& to) {
+        copy(self, to.data(), self.tensor().data);
+      });
 }
 
 }  // namespace scifuse::python

@@ -48,29 +48,32 @@ class Viewer {
   std::vector<nb::ndarray<nb::ro>> held_;
 };
 
-// What a call has from the adapter of its arrays' library: a tuple of empty(like, shape, strides, dtype),
-// the stream, and the number of threads (0 for the default).
+// What a call has from the adapter of its arrays' library: a tuple of empty(like, shape, strides,
+// dtype), the stream, and the number of threads (0 for the default).
 class Host {
  public:
   Host(const nb::tuple& host, nb::handle like, Device device);
 
   const DeviceProperties& properties() const { return properties_; }
- void* stream() const { return stream_; }
+  void* stream() const { return stream_; }
 
   struct Output {
     nb::object array = nb::none();
     void* data = nullptr;
 
- template <class T>
- T* as() const { return static_cast<T*>(data); }
- };
+    template <class T>
+    T* as() const {
+      return static_cast<T*>(data);
+    }
+  };
   Output allocate(const Shape& shape, DType dtype) const;
 
   // Calls run(resources) without the GIL.
   template <class Run>
   void run(std::size_t workspace_bytes, Run run) const {
-    const Output workspace =
-        workspace_bytes > 0 ? allocate({static_cast<int64_t>(workspace_bytes)}, DType::uint8) : Output{};
+    const Output workspace = workspace_bytes > 0
+                                 ? allocate({static_cast<int64_t>(workspace_bytes)}, DType::uint8)
+                                 : Output{};
     const nb::gil_scoped_release released;
     run(Resources{workspace.data, stream_});
   }

@@ -15,8 +15,13 @@ NB_MODULE(_core, module) {
     }
   });
 
-  nb::enum_<Isa>(module, "Isa").value("baseline", Isa::baseline).value("avx2", Isa::avx2).value("avx512", Isa::avx512);
-  nb::enum_<smc::Path>(module, "SmcPath").value("resident", smc::Path::resident).value("tiled", smc::Path::tiled);
+  nb::enum_<Isa>(module, "Isa")
+      .value("baseline", Isa::baseline)
+      .value("avx2", Isa::avx2)
+      .value("avx512", Isa::avx512);
+  nb::enum_<smc::Path>(module, "SmcPath")
+      .value("resident", smc::Path::resident)
+      .value("tiled", smc::Path::tiled);
   nb::enum_<opm::Path>(module, "OpmPath")
       .value("shallow", opm::Path::shallow)
       .value("fused", opm::Path::fused)

@@ -23,9 +23,10 @@ nb::object outer_product_mean(const nb::tuple& adapter, nb::handle msa, nb::hand
   const opm::Args args{
       .msa = view("msa", msa),
       .mask = view.optional("mask", mask),
-      .weights = {view("norm_weight", w[0]), view.optional("norm_bias", w[1]), view("a_weight", w[2]),
-                  view.optional("a_bias", w[3]), view("b_weight", w[4]), view.optional("b_bias", w[5]),
-                  view("out_weight", w[6]), view.optional("out_bias", w[7])},
+      .weights = {view("norm_weight", w[0]), view.optional("norm_bias", w[1]),
+                  view("a_weight", w[2]), view.optional("a_bias", w[3]), view("b_weight", w[4]),
+                  view.optional("b_bias", w[5]), view("out_weight", w[6]),
+                  view.optional("out_bias", w[7])},
       .convention = opm::convention_named(convention),
       .norm_eps = norm_eps,
       .count_eps = count_eps,
@@ -37,7 +38,8 @@ nb::object outer_product_mean(const nb::tuple& adapter, nb::handle msa, nb::hand
   const Host host(adapter, msa, args.msa.device);
   const opm::Plan plan = opm::plan(args, host.properties(), preferences().opm);
   const auto result = host.allocate(plan.shape, plan.dtype);
-  host.run(plan.workspace_bytes, [&](const Resources& resources) { opm::run(plan, args, result.data, resources); });
+  host.run(plan.workspace_bytes,
+           [&](const Resources& resources) { opm::run(plan, args, result.data, resources); });
   return result.array;
 }
 

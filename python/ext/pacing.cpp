@@ -14,7 +14,9 @@ constexpr double kRangeSeconds = 0.1;
 // Reading the clock at every tile would slow the smallest filters.
 constexpr int kTilesPerLook = 8;
 
-double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
 
 // Even, which spares the GPU's tiled path a copy of the particles.
 int64_t range_length(double seconds_per_step) {
@@ -48,11 +50,14 @@ class Watch {
 
 }  // namespace
 
-void run_in_ranges(Device device, Resources resources, int64_t length, double seconds_per_step, nb::handle progress, const RunRange& run) {
+void run_in_ranges(Device device, Resources resources, int64_t length, double seconds_per_step,
+                   nb::handle progress, const RunRange& run) {
   int64_t steps = range_length(seconds_per_step);
   const bool reports = !progress.is_none();
   if constexpr (kWithCuda) {
-    if (device.is_cuda() && ((steps >= length && !reports) || cuda::is_capturing(device, resources.stream))) return run(resources, 0, length);
+    if (device.is_cuda() &&
+        ((steps >= length && !reports) || cuda::is_capturing(device, resources.stream)))
+      return run(resources, 0, length);
   }
   Watch watch;
   resources.interrupted = [&] { return watch.interrupted(); };

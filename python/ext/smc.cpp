@@ -1,6 +1,6 @@
 // Tuples hold what the Python side groups:
-//   arrays    A, C, Q, R, B, state_offset, observation_offset, and for a series the initial mean and cov
-//   random    key, t, first_filter, common_noise
+//   arrays    A, C, Q, R, B, state_offset, observation_offset, and for a series the initial mean
+//   and cov random    key, t, first_filter, common_noise
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
@@ -30,13 +30,16 @@ smc::LinearGaussianArgs model_of(Viewer& view, const nb::tuple& arrays) {
 }
 
 smc::RandomStream random_of(Viewer& view, nb::handle key_array, const nb::tuple& random) {
-  return {static_cast<uint64_t>(nb::cast<int64_t>(item(random, 0))), view.optional("key", key_array),
-          nb::cast<int64_t>(item(random, 1)), nb::cast<int64_t>(item(random, 2)), nb::cast<bool>(item(random, 3))};
+  return {static_cast<uint64_t>(nb::cast<int64_t>(item(random, 0))),
+          view.optional("key", key_array), nb::cast<int64_t>(item(random, 1)),
+          nb::cast<int64_t>(item(random, 2)), nb::cast<bool>(item(random, 3))};
 }
 
 // data: particles, log_weights, observation, inputs. draws: normals, uniform, the key's array.
-nb::tuple step(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple& arrays, const nb::tuple& draws,
-               const nb::tuple& random, double process_noise, double obs_noise, bool predict, bool want_likelihood, bool want_ancestors) {
+// options: process_noise, obs_noise, predict, whether the likelihood is wanted.
+nb::tuple step(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple& arrays,
+               const nb::tuple& draws, const nb::tuple& random, const nb::tuple& options,
+               bool want_ancestors) {
   Viewer view;
   smc::StepArgs args{
       .model = model_of(view, arrays),
@@ -47,31 +50,38 @@ nb::tuple step(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple&
       .random = random_of(view, item(draws, 2), random),
       .normals = view.optional("normals", item(draws, 0)),
       .uniform = view.optional("uniform", item(draws, 1)),
-      .predict = predict,
+      .predict = nb::cast<bool>(item(options, 2)),
   };
-  args.model.Q.scale = process_noise;
-  args.model.R.scale = obs_noise;
+  args.model.Q.scale = nb::cast<double>(item(options, 0));
+  args.model.R.scale = nb::cast<double>(item(options, 1));
+  const bool want_likelihood = nb::cast<bool>(item(options, 3));
   const Host host(adapter, item(data, 0), args.particles.device);
   const smc::Plan plan = smc::plan(args, host.properties(), preferences().smc);
 
   const Shape slots = plan.batch.followed_by({plan.num_particles});
-  const Output states = host.allocate(slots.followed_by({args.particles.shape.from_end(1)}), plan.dtype);
+  const Output states =
+      host.allocate(slots.followed_by({args.particles.shape.from_end(1)}), plan.dtype);
   const Output weights = host.allocate(slots, plan.dtype);
   const Output likelihood = want_likelihood ? host.allocate(plan.batch, DType::float64) : Output{};
   const Output ancestors = want_ancestors ? host.allocate(slots, DType::int32) : Output{};
-  const smc::StepOutputs outputs{states.data, weights.data, likelihood.as<double>(), ancestors.as<int32_t>()};
-  host.run(plan.workspace_bytes, [&](const Resources& resources) { smc::run(plan, args, outputs, resources); });
+  const smc::StepOutputs outputs{states.data, weights.data, likelihood.as<double>(),
+                                 ancestors.as<int32_t>()};
+  host.run(plan.workspace_bytes,
+           [&](const Resources& resources) { smc::run(plan, args, outputs, resources); });
   return nb::make_tuple(states.array, weights.array, likelihood.array, ancestors.array);
 }
 
-nb::tuple resample(const nb::tuple& adapter, nb::handle log_weights, nb::handle uniform, nb::handle key_array,
-                   const nb::tuple& random, std::string_view scheme, std::optional<int64_t> num_samples) {
+nb::tuple resample(const nb::tuple& adapter, nb::handle log_weights, nb::handle uniform,
+                   nb::handle key_array, const nb::tuple& random, std::string_view scheme,
+                   std::optional<int64_t> num_samples) {
   Viewer view;
-  const smc::ResampleArgs args{view("log_weights", log_weights), num_samples, smc::scheme_named(scheme),
-                               random_of(view, key_array, random), view.optional("uniform", uniform)};
+  const smc::ResampleArgs args{view("log_weights", log_weights), num_samples,
+                               smc::scheme_named(scheme), random_of(view, key_array, random),
+                               view.optional("uniform", uniform)};
   const Host host(adapter, log_weights, args.log_weights.device);
   const smc::Plan plan = smc::plan(args, host.properties(), preferences().smc);
-  const Output ancestors = host.allocate(plan.batch.followed_by({num_samples.value_or(plan.num_particles)}), DType::int32);
+  const Output ancestors = host.allocate(
+      plan.batch.followed_by({num_samples.value_or(plan.num_particles)}), DType::int32);
   const Output total = host.allocate(plan.batch, DType::float64);
   host.run(plan.workspace_bytes, [&](const Resources& resources) {
     smc::run(plan, args, {ancestors.as<int32_t>(), total.as<double>()}, resources);
@@ -83,27 +93,34 @@ nb::tuple resample(const nb::tuple& adapter, nb::handle log_weights, nb::handle 
 void check_memory(const smc::Plan& plan, const smc::FilterArgs& args) {
   const double length = static_cast<double>(args.observations.shape.from_end(2));
   const double D = static_cast<double>(args.model.C.shape.from_end(1)), real = size_of(plan.dtype);
-  const double filters = static_cast<double>(plan.batch.count()), particles = filters * plan.num_particles;
-  const double history = args.keep == smc::Keep::history ? particles * length * ((D + 1) * real + 4) : 0;
-  const double summaries = args.keep >= smc::Keep::summaries ? filters * length * ((2 * D + 1) * real + 8) : 0;
-  const double bytes = history + summaries + particles * (D + 1) * real + static_cast<double>(plan.workspace_bytes);
+  const double filters = static_cast<double>(plan.batch.count()),
+               particles = filters * plan.num_particles;
+  const double history =
+      args.keep == smc::Keep::history ? particles * length * ((D + 1) * real + 4) : 0;
+  const double summaries =
+      args.keep >= smc::Keep::summaries ? filters * length * ((2 * D + 1) * real + 8) : 0;
+  const double bytes =
+      history + summaries + particles * (D + 1) * real + static_cast<double>(plan.workspace_bytes);
   constexpr double kGiB = 1 << 30;
   if (bytes < kGiB / 4) return;
   const double room = memory_of(args.observations.device);
   if (bytes <= room) return;
   std::ostringstream message;
   message.precision(3);
-  message << (history > 0 ? "keep='history'" : "this run") << " needs " << bytes / kGiB << " GiB, but " << args.observations.device
-          << " has " << room / kGiB << " GiB; keep less, or run fewer particles, filters or observations at a time";
+  message << (history > 0 ? "keep='history'" : "this run") << " needs " << bytes / kGiB
+          << " GiB, but " << args.observations.device << " has " << room / kGiB
+          << " GiB; keep less, or run fewer particles, filters or observations at a time";
   PyErr_SetString(PyExc_MemoryError, message.str().c_str());
   throw nb::python_error();
 }
 
-// data: observations, inputs. start: None, or as smc::Start. `varying` has a bit for each of `arrays`.
-// Returns the arrays of smc::FilterOutputs that `keep` asks for, in order.
-nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple& arrays, const std::optional<nb::tuple>& start,
-                nb::handle key_array, const nb::tuple& random, unsigned varying, bool starts_before_data, int64_t num_particles,
-                std::optional<int64_t> replicates, std::string_view scheme, double ess_threshold, std::string_view keep, nb::handle progress) {
+// data: observations, inputs. start: None, or as smc::Start. `varying` has a bit for each of
+// `arrays`. Returns the arrays of smc::FilterOutputs that `keep` asks for, in order.
+nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple& arrays,
+                const std::optional<nb::tuple>& start, nb::handle key_array,
+                const nb::tuple& random, unsigned varying, bool starts_before_data,
+                int64_t num_particles, std::optional<int64_t> replicates, std::string_view scheme,
+                double ess_threshold, std::string_view keep, nb::handle progress) {
   Viewer view;
   smc::FilterArgs args{.model = model_of(view, arrays),
                        .observations = view("observations", item(data, 0)),
@@ -118,8 +135,9 @@ nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple
   args.model.time_varying = {bit(0), bit(1), bit(2), bit(3), bit(4), bit(5), bit(6)};
   args.model.starts_before_data = starts_before_data;
   if (start) {
-    args.start = {view("start.particles", item(*start, 0)), view("start.log_weights", item(*start, 1)),
-                  view("start.log_likelihood", item(*start, 2)), view("start.failed_at", item(*start, 3))};
+    args.start = {
+        view("start.particles", item(*start, 0)), view("start.log_weights", item(*start, 1)),
+        view("start.log_likelihood", item(*start, 2)), view("start.failed_at", item(*start, 3))};
   } else {
     args.model.initial_mean = view.optional("initial_mean", item(arrays, 7));
     args.model.initial_cov = view.optional("initial_cov", item(arrays, 8));
@@ -128,9 +146,11 @@ nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple
   const smc::Plan plan = smc::plan(args, host.properties(), preferences().smc);
   check_memory(plan, args);
 
-  const int64_t T = args.observations.shape.from_end(2), P = plan.num_particles, D = args.model.C.shape.from_end(1);
+  const int64_t T = args.observations.shape.from_end(2), P = plan.num_particles,
+                D = args.model.C.shape.from_end(1);
   nb::list results;
-  const auto add = [&]<class Element>(Element*& pointer, std::initializer_list<int64_t> own, DType type) {
+  const auto add = [&]<class Element>(Element*& pointer, std::initializer_list<int64_t> own,
+                                      DType type) {
     const Output output = host.allocate(plan.batch.followed_by(own), type);
     pointer = output.as<Element>();
     results.append(output.array);
@@ -155,7 +175,9 @@ nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple
   }
   host.run(plan.workspace_bytes, [&](const Resources& all) {
     run_in_ranges(args.observations.device, all, T, plan.seconds_per_step, progress,
-                  [&](const Resources& resources, int64_t begin, int64_t end) { smc::run(plan, args, outputs, resources, begin, end); });
+                  [&](const Resources& resources, int64_t begin, int64_t end) {
+                    smc::run(plan, args, outputs, resources, begin, end);
+                  });
   });
   return results;
 }
@@ -167,7 +189,8 @@ void bind_smc(nb::module_& module) {
   const nb::arg value;
   module.def("smc_step", &step);
   module.def("smc_resample", &resample, value, any, any, any, value, value, any);
-  module.def("smc_filter", &filter, value, value, value, any, any, value, value, value, value, any, value, value, value, any);
+  module.def("smc_filter", &filter, value, value, value, any, any, value, value, value, value, any,
+             value, value, value, any);
   module.def("check_covariance", [](const char* name, nb::handle covariance, bool definite) {
     smc::check_covariance(name, Viewer()(name, covariance), definite);
   });

@@ -9,7 +9,7 @@ from scifuse import _core
 from scifuse.opm._torch import outer_product_mean
 from scifuse.smc import _operators
 from scifuse.smc._inputs import split_key
-from scifuse.smc._torch import as_tensors
+from scifuse.smc._torch import agree, as_tensors
 
 __all__ = ["OuterProductMean", "ParticleFilterStep"]
 
@@ -46,27 +46,25 @@ class ParticleFilterStep(nn.Module):
         from torch's generator. With one (an integer, or a tensor of one) the kernel draws its own,
         which is faster; each call then needs a new key.
         """
-        A, C = _own(self, "A", self._buffers), _own(self, "C", self._buffers)
-        inputs = as_tensors(_STEP_INPUTS, (particles, log_weights, observation, A, C), A)
-        particles = inputs[0]
-        Q, process_noise = _noise(self.process_noise, inputs[3])
-        R, obs_noise = _noise(self.obs_noise, inputs[4])
-        normals = uniform = key_array = None
+        buffers = self._buffers
+        A, C = _own(self, "A", buffers), _own(self, "C", buffers)
+        given = (particles, log_weights, observation, A, C)
+        if not agree(given, A.dtype):
+            particles, log_weights, observation, A, C = as_tensors(_STEP_INPUTS, given, A)
+        Q, process_noise = _noise(self.process_noise, A)
+        R, obs_noise = _noise(self.obs_noise, C)
+        draws: tuple[Any, ...]
         if key is None:
-            batch = particles.shape[:-2]
-            if inputs[1].shape[:-1] != batch or inputs[2].shape[:-1] != batch:
-                particles = _broadcast(inputs)
-            normals = torch.randn_like(particles)
-            uniform = torch.rand(particles.shape[:-2], device=particles.device)
-            key = 0
+            draws, key = (*_torch_draws(particles, log_weights, observation), None), 0
         else:
             key_array, key = split_key(key)
+            draws = (None, None, key_array)
         outputs = _operators.step(
-            (inputs[0], inputs[1], inputs[2], None),
-            (inputs[3], inputs[4], Q, R, None, None, None),
-            (normals, uniform, key_array),
+            (particles, log_weights, observation, None),
+            (A, C, Q, R, None, None, None),
+            draws,
             (key, 0, 0, False),
-            *(process_noise, obs_noise, True, False, False),
+            (process_noise, obs_noise, True, False),
         )
         return outputs[0], outputs[1]
 
@@ -81,20 +79,25 @@ def _own(module: nn.Module, name: str, store: dict[str, Any]) -> Any:
 
 def _noise(deviation: Any, matrix: Tensor) -> tuple[Tensor | None, float]:
     """A covariance for the rows of `matrix`, or else one standard deviation for them all."""
-    if not isinstance(deviation, Tensor):
+    if type(deviation) is float or not isinstance(deviation, Tensor):
         return None, float(deviation)
     return torch.diag(deviation.to(matrix).square().expand(matrix.shape[-2])), 1.0
 
 
-def _broadcast(inputs: tuple[Tensor, ...]) -> Tensor:
-    """The particles, over the whole batch, so that each filter gets noise of its own."""
-    particles, log_weights, observation = inputs[:3]
-    shapes = (particles.shape[:-2], log_weights.shape[:-1], observation.shape[:-1])
-    try:
-        batch = torch.broadcast_shapes(*shapes)
-    except RuntimeError:
-        return particles  # the core names the argument
-    return particles.expand(*batch, *particles.shape[-2:])
+def _torch_draws(
+    particles: Tensor, log_weights: Tensor, observation: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What `randn_like` and `rand` give for the whole batch. In place they take less time."""
+    shape, weights, observed = particles.shape, log_weights.shape, observation.shape
+    batch = shape[:-2]
+    if weights[:-1] != batch or observed[:-1] != batch:
+        try:
+            batch = torch.broadcast_shapes(batch, weights[:-1], observed[:-1])
+            particles = particles.expand(*batch, *shape[-2:])
+        except RuntimeError:
+            pass  # the core names the argument
+    normals = torch.empty_like(particles).normal_()
+    return normals, particles.new_empty(batch, dtype=torch.get_default_dtype()).uniform_()
 
 
 class OuterProductMean(nn.Module):

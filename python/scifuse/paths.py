@@ -30,7 +30,9 @@ def opm_paths(device: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def prefer(*, isa: str | None = None, smc: str | None = None, opm: str | None = None) -> Iterator[None]:
+def prefer(
+    *, isa: str | None = None, smc: str | None = None, opm: str | None = None
+) -> Iterator[None]:
     """Within the block, every thread's calls take these paths wherever they can serve the call."""
     current = _core.preferences()
     before = current.isa, current.smc, current.opm

@@ -64,7 +64,9 @@ SCIFUSE_INLINE auto with_floating(DType type, const Body& body) {
 
 template <class To>
 SCIFUSE_INLINE To load_element(const void* data, DType type, int64_t index) {
-  const auto load = [&]<class From>() { return convert<To>(static_cast<const From*>(data)[index]); };
+  const auto load = [&]<class From>() {
+    return convert<To>(static_cast<const From*>(data)[index]);
+  };
   if (is_floating(type)) return with_floating(type, load);
   switch (type) {
     case DType::uint8:

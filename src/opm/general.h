@@ -38,8 +38,8 @@ inline Gemm count_product(const Call& call, const Unfinished& block) {
   const Problem& p = call.problem;
   const auto terms = [&](const Projected& side, int first, bool transposed) {
     const int64_t item_stride = int64_t{p.depth} * side.padded;
-    return Matrix{side.counts, call.types.accumulator, side.padded, item_stride, transposed}.shifted(
-        block.first_item * item_stride + first);
+    return Matrix{side.counts, call.types.accumulator, side.padded, item_stride, transposed}
+        .shifted(block.first_item * item_stride + first);
   };
   return {block.rows,
           block.pitch,
@@ -75,8 +75,15 @@ void multiply_block(const Call& call, const Unfinished& block, void* outer, Mult
   const Matrix outer_products{outer, types.intermediate, columns, H * H * columns, true};
   const Matrix weight{p.weights.out_weight, types.intermediate, H * H, 0, true};
   for (int64_t first = 0; first < H * H; first += run) {
-    multiply(Gemm{columns, c_z, smaller(run, H * H - first), outer_products.shifted(first * columns), weight.shifted(first),
-                  {block.products, types.accumulator, c_z, columns * c_z}, int64_t{block.items} * block.rows, tf32, first > 0});
+    multiply(Gemm{columns,
+                  c_z,
+                  smaller(run, H * H - first),
+                  outer_products.shifted(first * columns),
+                  weight.shifted(first),
+                  {block.products, types.accumulator, c_z, columns * c_z},
+                  int64_t{block.items} * block.rows,
+                  tf32,
+                  first > 0});
   }
 }
 

@@ -100,7 +100,8 @@ void lay_out_side(Arena& arena, Call& call, Side which) {
     side.residue_stride = 1;
   }
   side.values = arena.take_bytes(plan.block.items * side.item_stride * size_of(call.types.operand));
-  side.counts = arena.take_bytes(plan.block.items * S * round_up(side.padded, 16) * size_of(call.types.accumulator));
+  side.counts = arena.take_bytes(plan.block.items * S * round_up(side.padded, 16) *
+                                 size_of(call.types.accumulator));
 }
 
 Scratch take_scratch(Arena& arena, const Call& call) {
@@ -130,7 +131,9 @@ Types::Types(const Plan& plan)
 }
 
 Scratch Call::scratch(int thread) const {
-  const auto mine = [&](void* first) { return static_cast<std::byte*>(first) + thread * scratch_pitch; };
+  const auto mine = [&](void* first) {
+    return static_cast<std::byte*>(first) + thread * scratch_pitch;
+  };
   return {mine(first_scratch.intermediate), mine(first_scratch.products),
           mine(first_scratch.counts), mine(first_scratch.cells)};
 }
@@ -170,8 +173,8 @@ Call lay_out(Arena& arena, const Plan& plan, const Args& args) {
   p.mask_type = args.mask ? args.mask->dtype : DType::uint8;
   p.result_type = plan.dtype;
   p.norm_eps = args.norm_eps;
- p.channel_share = 1.0 / p.channels;
- p.first_slab_share = 1.0 / smaller(p.channels, 64);
+  p.channel_share = 1.0 / p.channels;
+  p.first_slab_share = 1.0 / smaller(p.channels, 64);
   p.normalise = {args.convention, args.count_eps};
 
   lay_out_weights(arena, call, args);

@@ -49,7 +49,8 @@ struct Call {
 };
 
 inline constexpr int64_t kLibraryBytes = int64_t{4} << 20;
-inline constexpr int kCellsPerTask = 128;  // CPU: more amortise packing the weights; fewer stay in L1
+inline constexpr int kCellsPerTask =
+    128;  // CPU: more amortise packing the weights; fewer stay in L1
 
 inline bool on_cuda(const Plan& plan) { return plan.device.compute_capability > 0; }
 

@@ -11,7 +11,7 @@ constexpr int64_t kCpuBlockBytes = int64_t{2} << 20;
 constexpr int64_t kCpuFoldBytes = int64_t{256} << 10;
 constexpr int64_t kBlockColumns = 256;
 // The fused kernel does more work than the shallow one past this depth, but on faster instructions.
-constexpr int kFusedFromDepth = 9;
+constexpr int kFusedFromDepth = 8;
 constexpr int kMostShallowDepth = 64;
 // A CPU thread is worth waking for about this many multiply-adds.
 constexpr double kWorkPerThread = 1e6;
@@ -62,7 +62,8 @@ Block choose_block(const Plan& plan, const Problem& p, int64_t items) {
     return {items_within(kCpuBlockBytes, 0),
             even_piece(rows, smaller<int64_t>(kCpuFoldBytes / folded_residue, 8)), columns};
   }
-  const int64_t pair = H * H * size_of(types.intermediate) + (p.padded_pair_channels + 1) * accumulator;
+  const int64_t pair =
+      H * H * size_of(types.intermediate) + (p.padded_pair_channels + 1) * accumulator;
   const int64_t pairs = (cuda ? kGpuBlockBytes : kCpuBlockBytes) / pair, multiple = cuda ? 8 : 1;
   Block block;
   block.columns = even_piece(columns, smaller(kBlockColumns / (cuda ? 1 : 2), pairs), multiple);
@@ -82,12 +83,14 @@ Plan plan(const Args& args, const DeviceProperties& device, std::optional<Path> 
   const double pairs = static_cast<double>(batch.count()) * p.side[0].count * p.side[1].count;
   if (pairs == 0) return plan;
   if (pairs * p.pair_channels > 0x1p48) {
-    fail<ValueError>("msa gives a result of shape ", plan.shape, "; expected at most 2^48 elements");
+    fail<ValueError>("msa gives a result of shape ", plan.shape,
+                     "; expected at most 2^48 elements");
   }
 
   const double cells = static_cast<double>(batch.count()) * p.depth * p.side[0].count;
   const double work = p.hidden * (pairs * (p.depth * 32.0 + p.pair_channels) + cells * p.channels);
-  plan.device.threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, device.threads));
+  plan.device.threads =
+      static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, device.threads));
   plan.path = choose_path(plan, p, prefer);
   plan.block = choose_block(plan, sizes_of(plan, args), batch.count());
   Arena arena;

@@ -26,8 +26,8 @@ struct PackJobs {
 struct CleanWeights {
   const void* norm_weight;  // [padded_channels]
   const void* norm_bias;
-  const void* weight[2];  // [padded_hidden, padded_channels], for each Side
-  const void* bias[2];    // [padded_hidden]
+  const void* weight[2];   // [padded_hidden, padded_channels], for each Side
+  const void* bias[2];     // [padded_hidden]
   const void* out_weight;  // [padded_pair_channels, padded_hidden^2]; transposed for the CPU's fold
   const void* out_bias;    // [padded_pair_channels]
 };
@@ -62,7 +62,7 @@ struct Problem {
   int depth, channels, hidden, pair_channels;
   int padded_depth, padded_channels, padded_hidden, padded_pair_channels;
   double norm_eps;
- double channel_share, first_slab_share;  // one over all the channels, and over the first 64
+  double channel_share, first_slab_share;  // one over all the channels, and over the first 64
   Normalisation normalise;
   CleanWeights weights;
   Projected side[2];
@@ -78,16 +78,16 @@ struct Problem {
 
 // Pairs whose products with the last weight await their scale and bias.
 struct Unfinished {
-  const void* products;  // [items, rows, pitch, padded_pair_channels], in the accumulator's type
-  const void* counts;    // [items, rows, pitch]
+  const void* products;   // [items, rows, pitch, padded_pair_channels], in the accumulator's type
+  const void* counts;     // [items, rows, pitch]
   int first_item, items;  // within the round
   int first_row, rows;
   int first_column, columns, pitch;
 };
 
 // The fused kernel's tile, which also fixes the layout of its operands.
-inline constexpr int kHidden = 32;      // the only H of the shallow and fused kernels; less is padded
-inline constexpr int kTileRows = 16;    // residues i
+inline constexpr int kHidden = 32;    // the only H of the shallow and fused kernels; less is padded
+inline constexpr int kTileRows = 16;  // residues i
 inline constexpr int kTileColumns = 8;  // residues j
 inline constexpr int kTileChannels = 128;
 inline constexpr int kClusterTiles = 2;  // tiles along i that share each load of b and of W

@@ -94,7 +94,8 @@ Shape validate(const Args& args) {
   check_size("msa", "residues", N, kMaxResidues);
   check_size("msa", "cells", S * N, kMaxCells);
   check_size("msa", "channels", c, kMaxChannels);
-  if (args.mask) check_own_shape({"mask", *args.mask}, {S, N}, "[..., S, N] for msa [..., S, N, c]");
+  if (args.mask)
+    check_own_shape({"mask", *args.mask}, {S, N}, "[..., S, N] for msa [..., S, N, c]");
   check_weight_shapes(args.weights, c);
   check_range("rows", args.rows, N);
   check_range("columns", args.columns, N);

@@ -17,7 +17,9 @@ struct Batched {
   int own_rank;          // the axes before these are batch axes
 };
 
-inline const Tensor* pointer_to(const std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; }
+inline const Tensor* pointer_to(const std::optional<Tensor>& tensor) {
+  return tensor ? &*tensor : nullptr;
+}
 
 // Broadcasts as NumPy does. Throws if the shapes disagree or the batch is past a limit.
 Shape broadcast_batch(std::span<const Batched> arrays);

@@ -37,7 +37,8 @@ void check_own_shape(Named given, const Shape& own, std::string_view axes) {
 
 void check_shape(Named given, const Shape& shape, std::string_view axes) {
   if (given.tensor.shape == shape) return;
-  fail<ValueError>(given.name, " has shape ", given.tensor.shape, "; expected ", axes, " = ", shape);
+  fail<ValueError>(given.name, " has shape ", given.tensor.shape, "; expected ", axes, " = ",
+                   shape);
 }
 
 void check_size(const char* name, const char* what, int64_t size, int64_t limit) {

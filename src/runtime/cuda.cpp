@@ -33,10 +33,11 @@ DeviceProperties properties_of(Device device) {
         check(cudaDeviceGetAttribute(&value, which, index), "query the device");
         return value;
       };
-      found.push_back({.compute_capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-                                             attribute(cudaDevAttrComputeCapabilityMinor),
-                       .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-                       .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
+      found.push_back(
+          {.compute_capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                                 attribute(cudaDevAttrComputeCapabilityMinor),
+           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+           .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
     }
     return found;
   }();

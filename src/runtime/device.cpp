@@ -32,7 +32,8 @@ double memory_of(Device device) {
   if constexpr (kWithCuda) {
     if (device.is_cuda()) return static_cast<double>(cuda::total_memory(device));
   }
-  const double physical = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  const double physical =
+      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
   double limit = 0;
   return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? smaller(limit, physical) : physical;
 }

@@ -24,8 +24,8 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
- int rows = 1;  // of `blocks` each
- bool together = false;  // all must run at once
+  int rows = 1;           // of `blocks` each
+  bool together = false;  // all must run at once
 };
 
 // From Hopper on, the kernel may start while the one before it in the stream is ending, so it must
@@ -38,7 +38,8 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
   if ((grid.shared_bytes > 32 * 1024 || grid.cluster > 8) && (configured & bit) == 0) {
     cudaFuncAttributes kernel{};
     check(cudaFuncGetAttributes(&kernel, Kernel), "load a kernel");
-    const auto room = queue.properties.shared_bytes_per_block - static_cast<int>(kernel.sharedSizeBytes);
+    const auto room =
+        queue.properties.shared_bytes_per_block - static_cast<int>(kernel.sharedSizeBytes);
     check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room),
           "raise a kernel's shared memory");
     if (hopper) {
@@ -49,8 +50,10 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
   }
 
   std::array<cudaLaunchAttribute, 2> attributes{};
-  attributes[0].id = grid.together ? cudaLaunchAttributeCooperative : cudaLaunchAttributeProgrammaticStreamSerialization;
-  (grid.together ? attributes[0].val.cooperative : attributes[0].val.programmaticStreamSerializationAllowed) = 1;
+  attributes[0].id = grid.together ? cudaLaunchAttributeCooperative
+                                   : cudaLaunchAttributeProgrammaticStreamSerialization;
+  (grid.together ? attributes[0].val.cooperative
+                 : attributes[0].val.programmaticStreamSerializationAllowed) = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config{

@@ -27,7 +27,8 @@ auto with_model(int width, Body body) {
 
 template <class Body>
 auto with_real(DType type, Body body) {
-  return type == DType::float32 ? body.template operator()<float>() : body.template operator()<double>();
+  return type == DType::float32 ? body.template operator()<float>()
+                                : body.template operator()<double>();
 }
 
 inline constexpr int64_t kMostBlocks = int64_t{1} << 30;  // in one launch
@@ -36,23 +37,27 @@ inline bool on_cuda(const Plan& plan) { return plan.device.compute_capability > 
 
 // How many blocks of a kernel the whole device is sure to hold.
 template <class M>
-int blocks_at_once(const DeviceProperties& device, Holding holding, int spread, int particles, int dynamic_bytes) {
+int blocks_at_once(const DeviceProperties& device, Holding holding, int spread, int particles,
+                   int dynamic_bytes) {
   constexpr int kReservedBytes = 1024, kMostResidentBlocks = 16;
-  const int by_memory = (device.shared_bytes_per_block + kReservedBytes) / (dynamic_bytes + kStaticSharedBytes + kReservedBytes);
-  const int by_registers = blocks_per_multiprocessor<M>(holding, spread) * block_threads(holding, spread) /
+  const int by_memory = (device.shared_bytes_per_block + kReservedBytes) /
+                        (dynamic_bytes + kStaticSharedBytes + kReservedBytes);
+  const int by_registers = blocks_per_multiprocessor<M>(holding, spread) *
+                           block_threads(holding, spread) /
                            block_threads(holding, spread, tile_threads(particles));
   return device.multiprocessors * std::min({by_memory, by_registers, kMostResidentBlocks});
 }
 
-// Calls body.template operator()<Spread>(). A wide state leaves room for few blocks, so it is always
-// spread; a narrow one only if the blocks are too few to fill the device.
+// Calls body.template operator()<Spread>(). A wide state leaves room for few blocks, so it is
+// always spread; a narrow one only if the blocks are too few to fill the device.
 template <class M, class Body>
 void with_spread(const DeviceProperties& device, int particles, int64_t blocks, Body body) {
   if constexpr (M::kWidth * sizeof(typename M::Real) > 32) {
     body.template operator()<2>();
   } else {
     if constexpr (M::kWidth > 0) {
-      if (particles > kChunk / 2 && blocks <= device.multiprocessors) return body.template operator()<2>();
+      if (particles > kChunk / 2 && blocks <= device.multiprocessors)
+        return body.template operator()<2>();
     }
     body.template operator()<1>();
   }
@@ -66,7 +71,9 @@ struct Job {
   bool series = false;
   bool summaries = false;
 
-  LinearGaussianParams sizes() const { return {.state_size = state_size, .observation_size = observation_size}; }
+  LinearGaussianParams sizes() const {
+    return {.state_size = state_size, .observation_size = observation_size};
+  }
 };
 
 Job job_of(const StepArgs& args);
@@ -74,18 +81,24 @@ Job job_of(const ResampleArgs& args);
 Job job_of(const FilterArgs& args);
 
 // On the CPU's resident path each thread has a workspace of one place, so they share no cache line.
-inline int64_t workspaces(const Plan& plan) { return !on_cuda(plan) && plan.path == Path::resident ? plan.filters_at_once : 1; }
+inline int64_t workspaces(const Plan& plan) {
+  return !on_cuda(plan) && plan.path == Path::resident ? plan.filters_at_once : 1;
+}
 
 template <class Real>
 Workspace<Real> lay_out(Arena& arena, const Plan& plan, const Job& job) {
   const bool cuda = on_cuda(plan), wide = plan.model_width == 0;
   Workspace<Real> work{};
   if (cuda && plan.path == Path::resident) return work;
-  const int64_t places = plan.filters_at_once / workspaces(plan), tiles = ceil_div(plan.num_particles, kTile);
+  const int64_t places = plan.filters_at_once / workspaces(plan),
+                tiles = ceil_div(plan.num_particles, kTile);
   if (wide || !cuda) {
-    work.scratch_pitch = round_up(with_model<Real>(plan.model_width, [&]<class M>() { return M::scratch_size(job.sizes()); }), 32);
+    work.scratch_pitch = round_up(
+        with_model<Real>(plan.model_width, [&]<class M>() { return M::scratch_size(job.sizes()); }),
+        32);
   }
-  work.particle_pitch = round_up(plan.num_particles, cuda ? kItems * tile_threads(plan.num_particles) : kPadding);
+  work.particle_pitch =
+      round_up(plan.num_particles, cuda ? kItems * tile_threads(plan.num_particles) : kPadding);
   work.state_pitch = cuda || wide ? job.state_size : plan.model_width;
   work.sets = (job.series ? 2 : 1) + (job.scheme == Scheme::residual ? 2 : 0);
   work.state_sets = job.series && !cuda ? 2 : 1;

@@ -59,7 +59,8 @@ void check_covariances(const Inputs& inputs, int64_t time, int64_t length) {
     Tensor used = inputs[input];
     if (inputs.timed[input]) {
       const int axis = used.shape.rank - 3;
-      used.data = static_cast<const char*>(used.data) + time * used.stride[axis] * size_of(used.dtype);
+      used.data =
+          static_cast<const char*>(used.data) + time * used.stride[axis] * size_of(used.dtype);
       used.shape.size[axis] = length;
     }
     check_covariance(inputs.array[input].name, used, input == kR);

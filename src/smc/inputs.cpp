@@ -15,7 +15,8 @@ void Inputs::add_model(const LinearGaussianArgs& model) {
   add(kR, "R", pointer_to(model.R.matrix), 2, varies.R);
   add(kB, "B", pointer_to(model.B), 2, varies.B);
   add(kStateOffset, "state_offset", pointer_to(model.state_offset), 1, varies.state_offset);
-  add(kObservationOffset, "observation_offset", pointer_to(model.observation_offset), 1, varies.observation_offset);
+  add(kObservationOffset, "observation_offset", pointer_to(model.observation_offset), 1,
+      varies.observation_offset);
 }
 
 Inputs::Inputs(const StepArgs& args) {

@@ -8,10 +8,25 @@ namespace scifuse::smc {
 
 // The model's arrays come first. Those from kUniform on have types of their own.
 enum Input : unsigned char {
-  kParticles, kLogWeights, kObservation, kInputs,
-  kA, kC, kQ, kR, kB, kStateOffset, kObservationOffset,
-  kInitialMean, kInitialCov, kNormals,
-  kUniform, kEarlierLikelihood, kEarlierFailure, kReplicates, kInputCount,
+  kParticles,
+  kLogWeights,
+  kObservation,
+  kInputs,
+  kA,
+  kC,
+  kQ,
+  kR,
+  kB,
+  kStateOffset,
+  kObservationOffset,
+  kInitialMean,
+  kInitialCov,
+  kNormals,
+  kUniform,
+  kEarlierLikelihood,
+  kEarlierFailure,
+  kReplicates,
+  kInputCount,
 };
 
 struct Inputs {

@@ -1,6 +1,5 @@
 // Chooses the path, the model's width, and how many filters are worked on at once.
 #include <bit>
-#include <cstdlib>
 
 #include "smc/call.h"
 #include "smc/inputs.h"
@@ -18,7 +17,8 @@ constexpr double kMeeting = 0.5;
 // Roughly, in one step of one filter.
 double operations(const Plan& plan, const Job& job) {
   const double D = job.state_size, search = job.scheme == Scheme::systematic ? 0 : 1000;
-  const double each = 60 + search + D * (40 + 2 * D + job.observation_size) * (plan.model_width == 0 ? 2 : 1);
+  const double each =
+      60 + search + D * (40 + 2 * D + job.observation_size) * (plan.model_width == 0 ? 2 : 1);
   return (plan.num_particles + 64.0) * each * (plan.dtype == DType::float64 ? 3 : 1);
 }
 
@@ -26,26 +26,35 @@ template <class Real>
 class Planner {
  public:
   Planner(Plan& plan, const Job& job, int64_t slots, int64_t length, std::optional<Path> prefer)
-      : plan_(plan), job_(job), prefer_(prefer), filters_(plan.batch.count()), length_(length),
-        tiles_(ceil_div(plan.num_particles, kTile)), most_tiles_(larger<int64_t>(tiles_, ceil_div(slots, kTile))) {}
+      : plan_(plan),
+        job_(job),
+        prefer_(prefer),
+        filters_(plan.batch.count()),
+        length_(length),
+        tiles_(ceil_div(plan.num_particles, kTile)),
+        most_tiles_(larger<int64_t>(tiles_, ceil_div(slots, kTile))) {}
 
   void run() {
     const int D = job_.state_size;
-    plan_.model_width = D > 0 && D <= 16 ? static_cast<int>(std::bit_ceil(larger<unsigned>(D, 2))) : 0;
+    plan_.model_width =
+        D > 0 && D <= 16 ? static_cast<int>(std::bit_ceil(larger<unsigned>(D, 2))) : 0;
     if (on_cuda(plan_)) {
       choose_for_cuda();
     } else {
       choose_for_cpu();
     }
-    const double rate = on_cuda(plan_) ? 5e10 * plan_.device.multiprocessors : 1e10 * plan_.device.threads;
-    plan_.seconds_per_step = static_cast<double>(filters_) * operations(plan_, job_) / rate + (on_cuda(plan_) ? 5e-6 : 0);
+    const double rate =
+        on_cuda(plan_) ? 5e10 * plan_.device.multiprocessors : 1e10 * plan_.device.threads;
+    plan_.seconds_per_step = static_cast<double>(filters_) * operations(plan_, job_) / rate +
+                             (on_cuda(plan_) ? 5e-6 : 0);
     if (filters_ == 0) return;
 
     if (plan_.path == Path::resident) {
       measure(on_cuda(plan_) ? kMostBlocks / tiles_ : plan_.device.threads);
       return;
     }
-    const int64_t most = std::clamp<int64_t>(kRoundBytes / bytes_per_filter(), 1, kMostBlocks / (2 * most_tiles_));
+    const int64_t most =
+        std::clamp<int64_t>(kRoundBytes / bytes_per_filter(), 1, kMostBlocks / (2 * most_tiles_));
     measure(on_cuda(plan_) && job_.series ? choose_crews(most) : most);
   }
 
@@ -53,26 +62,36 @@ class Planner {
   int dynamic_bytes(Holding holding) const {
     const int threads = tile_threads(plan_.num_particles);
     return with_model<Real>(plan_.model_width, [&]<class M>() {
-      return SharedLayout<M>(job_.sizes(), holding, threads).bytes(threads, job_.summaries ? job_.state_size : 0);
+      return SharedLayout<M>(job_.sizes(), holding, threads)
+          .bytes(threads, job_.summaries ? job_.state_size : 0);
     });
   }
-  bool fits(Holding holding) const { return kStaticSharedBytes + dynamic_bytes(holding) <= plan_.device.shared_bytes_per_block; }
+  bool fits(Holding holding) const {
+    return kStaticSharedBytes + dynamic_bytes(holding) <= plan_.device.shared_bytes_per_block;
+  }
 
   void choose_for_cuda() {
     if (job_.observation_size > kMaxResidentObservation || !fits(kStep)) plan_.model_width = 0;
     const int most_tiles = plan_.device.compute_capability == 90 ? kMaxClusterTiles : 1;
-    const bool resident = plan_.model_width > 0 && job_.scheme == Scheme::systematic && prefer_ != Path::tiled &&
-                          tiles_ <= most_tiles && (!job_.series || fits(kResidentSeries));
+    const bool resident = plan_.model_width > 0 && job_.scheme == Scheme::systematic &&
+                          prefer_ != Path::tiled && tiles_ <= most_tiles &&
+                          (!job_.series || fits(kResidentSeries));
     plan_.path = resident ? Path::resident : Path::tiled;
   }
 
   void choose_for_cpu() {
     const double step = static_cast<double>(filters_) * operations(plan_, job_);
-    const auto threads_for = [&](double work) { return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, plan_.device.threads)); };
+    const auto threads_for = [&](double work) {
+      return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, plan_.device.threads));
+    };
     // Tiled threads meet at every step, and resident ones only at the end.
-    const int tiled = threads_for(step), resident = threads_for(step * static_cast<double>(length_));
+    const int tiled = threads_for(step),
+              resident = threads_for(step * static_cast<double>(length_));
     const double rounds = static_cast<double>(ceil_div(filters_, resident));
-    const bool faster = most_tiles_ == 1 || rounds * smaller<double>(tiled, static_cast<double>(filters_ * most_tiles_)) <= 1.25 * static_cast<double>(filters_);
+    const bool faster =
+        most_tiles_ == 1 ||
+        rounds * smaller<double>(tiled, static_cast<double>(filters_ * most_tiles_)) <=
+            1.25 * static_cast<double>(filters_);
     plan_.path = prefer_.value_or(faster ? Path::resident : Path::tiled);
     plan_.device.threads = plan_.path == Path::resident ? resident : tiled;
   }
@@ -80,19 +99,23 @@ class Planner {
   // Every block of every crew must run at once. Returns the number of crews.
   int64_t choose_crews(int64_t most) {
     const int capacity = with_model<Real>(plan_.model_width, [&]<class M>() {
-      return blocks_at_once<M>(plan_.device, kTiledSeries, 1, plan_.num_particles, dynamic_bytes(kTiledSeries));
+      return blocks_at_once<M>(plan_.device, kTiledSeries, 1, plan_.num_particles,
+                               dynamic_bytes(kTiledSeries));
     });
-    const auto crews_of = [&](int size) { return std::min<int64_t>({filters_, most, capacity / size}); };
+    const auto crews_of = [&](int size) {
+      return std::min<int64_t>({filters_, most, capacity / size});
+    };
     double best = infinity<double>();
     for (int size = smaller(tiles_, capacity); size > 0; --size) {
       const int share = ceil_div(tiles_, size);
       size = ceil_div(tiles_, share);
-      const double cost = static_cast<double>(ceil_div(filters_, crews_of(size))) * (share + kMeeting);
+      const double cost =
+          static_cast<double>(ceil_div(filters_, crews_of(size))) * (share + kMeeting);
       if (cost < best) plan_.blocks_per_filter = size;
       best = smaller(best, cost);
       if (crews_of(size) == filters_) break;
     }
-    if (const char* e = getenv("CREW")) plan_.blocks_per_filter = atoi(e);  // DEV
+
     return crews_of(plan_.blocks_per_filter);
   }
 
@@ -119,39 +142,49 @@ class Planner {
   int64_t most_tiles_;  // of particles or of slots
 };
 
-Plan complete(Plan plan, const Job& job, int64_t slots, int64_t length, std::optional<Path> prefer) {
-  with_real(plan.dtype, [&]<class Real>() { Planner<Real>(plan, job, slots, length, prefer).run(); });
+Plan complete(Plan plan, const Job& job, int64_t slots, int64_t length,
+              std::optional<Path> prefer) {
+  with_real(plan.dtype,
+            [&]<class Real>() { Planner<Real>(plan, job, slots, length, prefer).run(); });
   return plan;
 }
 
-int size_at(const Tensor& tensor, int axis_from_end) { return static_cast<int>(tensor.shape.from_end(axis_from_end)); }
+int size_at(const Tensor& tensor, int axis_from_end) {
+  return static_cast<int>(tensor.shape.from_end(axis_from_end));
+}
 
 }  // namespace
 
 Job job_of(const StepArgs& args) { return {size_at(args.model.C, 1), size_at(args.model.C, 2)}; }
 Job job_of(const ResampleArgs& args) { return {.scheme = args.scheme}; }
 Job job_of(const FilterArgs& args) {
-  return {size_at(args.model.C, 1), size_at(args.model.C, 2), args.scheme, true, args.keep >= Keep::summaries};
+  return {size_at(args.model.C, 1), size_at(args.model.C, 2), args.scheme, true,
+          args.keep >= Keep::summaries};
 }
 
 Plan plan(const StepArgs& args, const DeviceProperties& device, std::optional<Path> prefer) {
   const Shape batch = validate(args);
   const int P = size_at(args.particles, 2);
-  return complete({.device = device, .dtype = args.particles.dtype, .batch = batch, .num_particles = P}, job_of(args), P, 1, prefer);
+  return complete(
+      {.device = device, .dtype = args.particles.dtype, .batch = batch, .num_particles = P},
+      job_of(args), P, 1, prefer);
 }
 
 Plan plan(const ResampleArgs& args, const DeviceProperties& device, std::optional<Path> prefer) {
   const Shape batch = validate(args);
   const int P = size_at(args.log_weights, 1);
-  return complete({.device = device, .dtype = args.log_weights.dtype, .batch = batch, .num_particles = P}, job_of(args),
-                  args.num_samples.value_or(P), 1, prefer);
+  return complete(
+      {.device = device, .dtype = args.log_weights.dtype, .batch = batch, .num_particles = P},
+      job_of(args), args.num_samples.value_or(P), 1, prefer);
 }
 
 Plan plan(const FilterArgs& args, const DeviceProperties& device, std::optional<Path> prefer) {
   const Shape batch = validate(args);
-  const int P = args.start ? size_at(args.start->particles, 2) : static_cast<int>(args.num_particles);
-  return complete({.device = device, .dtype = args.observations.dtype, .batch = batch, .num_particles = P}, job_of(args), P,
-                  size_at(args.observations, 2) + 1, prefer);
+  const int P =
+      args.start ? size_at(args.start->particles, 2) : static_cast<int>(args.num_particles);
+  return complete(
+      {.device = device, .dtype = args.observations.dtype, .batch = batch, .num_particles = P},
+      job_of(args), P, size_at(args.observations, 2) + 1, prefer);
 }
 
 }  // namespace scifuse::smc

@@ -22,7 +22,8 @@ class Strides {
   Strided over_time(Input input, int64_t time = 0) const {
     Strided array = strided_[input];
     if (inputs_.timed[input]) {
-      array.data = static_cast<const char*>(array.data) + time * array.stride[0] * size_of(inputs_[input].dtype);
+      array.data = static_cast<const char*>(array.data) +
+                   time * array.stride[0] * size_of(inputs_[input].dtype);
     } else {
       std::shift_right(array.stride, array.stride + 3, 1);
       array.stride[0] = 0;
@@ -33,7 +34,8 @@ class Strides {
   // An output of `own` elements for each filter, as an input.
   Strided dense(const void* data, int64_t own, std::array<int64_t, 2> stride = {}) const {
     Strided array{data, {stride[0], stride[1]}};
-    for (int axis = 0; axis < batch_.rank; own *= batch_.size[axis++]) array.batch_stride[axis] = own;
+    for (int axis = 0; axis < batch_.rank; own *= batch_.size[axis++])
+      array.batch_stride[axis] = own;
     return array;
   }
 
@@ -44,7 +46,8 @@ class Strides {
 };
 
 template <template <class> class IoType, class Real>
-void describe(Call<IoType, Real>& call, const Inputs& inputs, const Strides& strides, const RandomStream& random) {
+void describe(Call<IoType, Real>& call, const Inputs& inputs, const Strides& strides,
+              const RandomStream& random) {
   Io<Real>& io = call.io;
   io.num_particles = call.plan.num_particles;
   io.num_tiles = ceil_div(io.num_particles, kTile);
@@ -58,10 +61,12 @@ void describe(Call<IoType, Real>& call, const Inputs& inputs, const Strides& str
   io.batch = strides.batch();
   io.particles = strides[kParticles];
   io.log_weights = strides[kLogWeights];
-  io.resampling = {call.job.scheme, io.num_particles, strides[kUniform], inputs.has(kUniform) && inputs[kUniform].dtype == DType::float64};
+  io.resampling = {call.job.scheme, io.num_particles, strides[kUniform],
+                   inputs.has(kUniform) && inputs[kUniform].dtype == DType::float64};
 }
 
-LinearGaussianParams model_params(const LinearGaussianArgs& model, const Job& job, const Strides& strides, int64_t time) {
+LinearGaussianParams model_params(const LinearGaussianArgs& model, const Job& job,
+                                  const Strides& strides, int64_t time) {
   using Params = LinearGaussianParams;
   const TimeVarying& varies = model.time_varying;
   int last_part = model.B || varies.state_offset ? Params::kDrift : Params::kMeasurement;
@@ -99,7 +104,8 @@ void hand_over(const CallType& call) {
 // The initial law is a transition with A = 0, and nothing observed.
 template <class Real>
 void draw_first_particles(const Call<SeriesIo, Real>& series, const Strides& strides) {
-  Call<StepIo, Real> call{series.plan, series.job, series.device, series.resources, {series.io}, series.job.sizes()};
+  Call<StepIo, Real> call{series.plan,      series.job,  series.device,
+                          series.resources, {series.io}, series.job.sizes()};
   call.io.time = kInitialTime;
   call.io.predict = true;
   call.io.log_likelihood = nullptr;
@@ -130,7 +136,8 @@ void point_at(SeriesIo<Real>& io, const FilterOutputs& outputs, Keep keep) {
 
 }  // namespace
 
-void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs, const Resources& resources) {
+void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
+         const Resources& resources) {
   const Inputs inputs(args);
   if (!on_cuda(plan)) check_covariances(inputs, args.random.time, 1);
   const Strides strides(plan, inputs);
@@ -149,7 +156,8 @@ void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs, con
   });
 }
 
-void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outputs, const Resources& resources) {
+void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outputs,
+         const Resources& resources) {
   const Inputs inputs(args);
   with_real(plan.dtype, [&]<class Real>() {
     Call<StepIo, Real> call{plan, job_of(args), args.log_weights.device, resources};
@@ -162,10 +170,13 @@ void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outp
   });
 }
 
-void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs, const Resources& resources, int64_t begin, int64_t end) {
+void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
+         const Resources& resources, int64_t begin, int64_t end) {
   const Inputs inputs(args);
   const int64_t length = args.observations.shape.from_end(2), P = plan.num_particles;
-  if (begin < 0 || end < begin || end > length) fail<ValueError>("the range is [", begin, ", ", end, "); expected one within [0, ", length, ")");
+  if (begin < 0 || end < begin || end > length)
+    fail<ValueError>("the range is [", begin, ", ", end, "); expected one within [0, ", length,
+                     ")");
   if (!on_cuda(plan) && begin == 0) check_covariances(inputs, args.random.time, length);
   const Strides strides(plan, inputs);
   with_real(plan.dtype, [&]<class Real>() {
@@ -182,10 +193,13 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
     io.length = length;
     io.steps = static_cast<int>(end - begin);
     io.filters = static_cast<uint32_t>(plan.batch.count());
-    io.least_ess = args.ess_threshold < 1 ? args.ess_threshold * static_cast<double>(P) : infinity<double>();
+    io.least_ess =
+        args.ess_threshold < 1 ? args.ess_threshold * static_cast<double>(P) : infinity<double>();
     io.needs_squares = call.job.summaries || (args.ess_threshold > 0 && args.ess_threshold < 1);
-    io.earlier_log_likelihood = begin > 0 ? strides.dense(outputs.log_likelihood, 1) : strides[kEarlierLikelihood];
-    io.earlier_failed_at = begin > 0 ? strides.dense(outputs.failed_at, 1) : strides[kEarlierFailure];
+    io.earlier_log_likelihood =
+        begin > 0 ? strides.dense(outputs.log_likelihood, 1) : strides[kEarlierLikelihood];
+    io.earlier_failed_at =
+        begin > 0 ? strides.dense(outputs.failed_at, 1) : strides[kEarlierFailure];
     if (begin > 0 || !args.start) {
       io.particles = strides.dense(outputs.particles, P * io.state_size, {io.state_size, 1});
       io.log_weights = strides.dense(outputs.log_weights, P, {1});

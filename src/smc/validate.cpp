@@ -5,11 +5,13 @@ namespace scifuse::smc {
 namespace {
 
 void check_counter(const char* name, int64_t value, int64_t first, int64_t last) {
-  if (value < first || value > last) fail<ValueError>(name, " is ", value, "; expected ", first, " to ", last);
+  if (value < first || value > last)
+    fail<ValueError>(name, " is ", value, "; expected ", first, " to ", last);
 }
 
 void check_type(Named given, DType type) {
-  if (given.tensor.dtype != type) fail<TypeError>(given.name, " has type ", given.tensor.dtype, "; expected ", type);
+  if (given.tensor.dtype != type)
+    fail<TypeError>(given.name, " has type ", given.tensor.dtype, "; expected ", type);
 }
 
 void check_random(const RandomStream& random, Named reference, const Shape& batch, int64_t length) {
@@ -19,7 +21,8 @@ void check_random(const RandomStream& random, Named reference, const Shape& batc
   if (!random.key_array) return;
   const Named key{"key", *random.key_array};
   check_type(key, DType::int64);
-  if (key.tensor.shape.count() != 1) fail<ValueError>("key has shape ", key.tensor.shape, "; expected one element");
+  if (key.tensor.shape.count() != 1)
+    fail<ValueError>("key has shape ", key.tensor.shape, "; expected one element");
   check_same_device(key, reference);
 }
 
@@ -34,22 +37,28 @@ void check_types(const Inputs& inputs, Named reference) {
   }
 }
 
-int64_t length_of(const Inputs& inputs, Input input) { return inputs[input].shape.from_end(inputs.array[input].own_rank); }
+int64_t length_of(const Inputs& inputs, Input input) {
+  return inputs[input].shape.from_end(inputs.array[input].own_rank);
+}
 
 // `axes` names the own axes but for time, and `because` what set their sizes.
-void check_axes(const Inputs& inputs, Input input, const Shape& own, const char* axes, const char* because) {
+void check_axes(const Inputs& inputs, Input input, const Shape& own, const char* axes,
+                const char* because) {
   if (!inputs.has(input)) return;
   const Shape& shape = inputs[input].shape;
   const bool matches = shape.rank >= inputs.array[input].own_rank &&
-                       std::equal(own.size.begin(), own.size.begin() + own.rank, shape.size.begin() + shape.rank - own.rank);
+                       std::equal(own.size.begin(), own.size.begin() + own.rank,
+                                  shape.size.begin() + shape.rank - own.rank);
   if (matches) return;
-  fail<ValueError>(inputs.array[input].name, " has shape ", shape, "; expected [..., ", inputs.timed[input] ? "T, " : "", axes,
-                   "], ending in ", own, because);
+  fail<ValueError>(inputs.array[input].name, " has shape ", shape, "; expected [..., ",
+                   inputs.timed[input] ? "T, " : "", axes, "], ending in ", own, because);
 }
 
 // For the `length` observations from `time`.
-void check_model(const LinearGaussianArgs& model, const Inputs& inputs, int64_t D, int64_t time, int64_t length) {
-  const char* for_state = inputs.has(kParticles) ? " for particles [..., P, D]" : " for A [..., D, D]";
+void check_model(const LinearGaussianArgs& model, const Inputs& inputs, int64_t D, int64_t time,
+                 int64_t length) {
+  const char* for_state =
+      inputs.has(kParticles) ? " for particles [..., P, D]" : " for A [..., D, D]";
   const char* for_sensor = " for C [..., O, D]";
   check_rank(inputs.named(kC), 2, "[..., O, D]");
   const int64_t O = model.C.shape.from_end(2);
@@ -71,7 +80,8 @@ void check_model(const LinearGaussianArgs& model, const Inputs& inputs, int64_t 
   }
 
   if (inputs.has(kB) != inputs.has(kInputs)) {
-    fail<ValueError>("inputs ", model.B ? "is required, since the model has B" : "is given, but the model has no B");
+    fail<ValueError>("inputs ", model.B ? "is required, since the model has B"
+                                        : "is given, but the model has no B");
   }
   if (model.B) {
     check_rank(inputs.named(kB), 2, "[..., D, U]");
@@ -80,14 +90,16 @@ void check_model(const LinearGaussianArgs& model, const Inputs& inputs, int64_t 
     check_axes(inputs, kB, {D, U}, "D, U", for_state);
     check_axes(inputs, kInputs, {U}, "U", " for B [..., D, U]");
     if (inputs.timed[kInputs] && length_of(inputs, kInputs) != length) {
-      fail<ValueError>("inputs has ", length_of(inputs, kInputs), " rows; expected one for each of the ", length, " observations");
+      fail<ValueError>("inputs has ", length_of(inputs, kInputs),
+                       " rows; expected one for each of the ", length, " observations");
     }
   }
   check_counter("t", time, 0, kMaxBatch - length);
   for (int k = kA; k <= kObservationOffset; ++k) {
     const auto input = static_cast<Input>(k);
     if (!inputs.timed[input] || length_of(inputs, input) >= time + length) continue;
-    fail<ValueError>(inputs.array[input].name, " varies over ", length_of(inputs, input), " times; expected at least ", time + length);
+    fail<ValueError>(inputs.array[input].name, " varies over ", length_of(inputs, input),
+                     " times; expected at least ", time + length);
   }
 }
 
@@ -121,10 +133,13 @@ void check_real(Named given) {
 }
 
 Scheme scheme_named(std::string_view name) {
-  return choice<Scheme>("scheme", name, std::array{"systematic", "stratified", "multinomial", "residual"});
+  return choice<Scheme>("scheme", name,
+                        std::array{"systematic", "stratified", "multinomial", "residual"});
 }
 
-Keep keep_named(std::string_view name) { return choice<Keep>("keep", name, std::array{"likelihood", "summaries", "history"}); }
+Keep keep_named(std::string_view name) {
+  return choice<Keep>("keep", name, std::array{"likelihood", "summaries", "history"});
+}
 
 Shape validate(const StepArgs& args) {
   const Inputs inputs(args);
@@ -143,7 +158,8 @@ Shape validate(const ResampleArgs& args) {
   const int64_t P = args.log_weights.shape.from_end(1), n = args.num_samples.value_or(P);
   check_size("log_weights", "particles a filter", P, kMaxParticles);
   check_counter("num_samples", n, 1, kMaxParticles);
-  if (args.scheme != Scheme::systematic) check_axes(inputs, kUniform, {n}, "n", ", a draw for each sample");
+  if (args.scheme != Scheme::systematic)
+    check_axes(inputs, kUniform, {n}, "n", ", a draw for each sample");
   const Shape batch = broadcast_batch(inputs.array);
   check_random(args.random, log_weights, batch, 1);
   return batch;
@@ -155,8 +171,10 @@ Shape validate(const FilterArgs& args) {
   check_types(inputs, observations);
   check_rank(observations, 2, "[..., T, O]");
   const int64_t length = length_of(inputs, kObservation);
-  if (length > kMaxLength) fail<ValueError>("observations has ", length, " rows; expected at most ", kMaxLength);
-  if (!(args.ess_threshold >= 0 && args.ess_threshold <= 1)) fail<ValueError>("ess_threshold is ", args.ess_threshold, "; expected 0 to 1");
+  if (length > kMaxLength)
+    fail<ValueError>("observations has ", length, " rows; expected at most ", kMaxLength);
+  if (!(args.ess_threshold >= 0 && args.ess_threshold <= 1))
+    fail<ValueError>("ess_threshold is ", args.ess_threshold, "; expected 0 to 1");
 
   int64_t D = 0;
   if (args.start) {
@@ -165,7 +183,8 @@ Shape validate(const FilterArgs& args) {
     check_type(inputs.named(kEarlierFailure), DType::int64);
   } else {
     for (const Input input : {kInitialMean, kInitialCov}) {
-      if (!inputs.has(input)) fail<ValueError>(inputs.array[input].name, " is required to start a series");
+      if (!inputs.has(input))
+        fail<ValueError>(inputs.array[input].name, " is required to start a series");
     }
     check_counter("num_particles", args.num_particles, 1, kMaxParticles);
     check_rank(inputs.named(kA), 2, "[..., D, D]");

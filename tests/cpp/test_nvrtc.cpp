@@ -18,9 +18,10 @@ TEST(Nvrtc, CompilesTheFiltersKernels) {
   nvrtcProgram program = nullptr;
   ASSERT_EQ(nvrtcCreateProgram(&program, source, "filter.cu", 0, nullptr, nullptr), NVRTC_SUCCESS);
   for (const std::string kernel : {"step<M, 1>", "series_resident<M, 2>", "series_tiled<M>"}) {
-    nvrtcAddNameExpression(program, ("scifuse::smc::cuda::" + kernel ).c_str());
+    nvrtcAddNameExpression(program, ("scifuse::smc::cuda::" + kernel).c_str());
   }
-  const std::array options{"-std=c++20", "-arch=sm_90", "--fmad=false", "-default-device", "-I" SCIFUSE_INCLUDE};
+  const std::array options{"-std=c++20", "-arch=sm_90", "--fmad=false", "-default-device",
+                           "-I" SCIFUSE_INCLUDE};
   const nvrtcResult status = nvrtcCompileProgram(program, options.size(), options.data());
 
   std::size_t size = 0;

@@ -7,25 +7,41 @@
 namespace scifuse {
 namespace {
 
-constexpr DeviceProperties kHopper{.compute_capability = 90, .multiprocessors = 132, .shared_bytes_per_block = 227 << 10};
-constexpr DeviceProperties kAmpere{.compute_capability = 86, .multiprocessors = 82, .shared_bytes_per_block = 99 << 10};
+constexpr DeviceProperties kHopper{
+    .compute_capability = 90, .multiprocessors = 132, .shared_bytes_per_block = 227 << 10};
+constexpr DeviceProperties kAmpere{
+    .compute_capability = 86, .multiprocessors = 82, .shared_bytes_per_block = 99 << 10};
 
-Tensor array(const Shape& shape, DType type = DType::float32) { return Tensor::contiguous(nullptr, type, shape, {0}); }
-
-smc::LinearGaussianArgs model(int64_t D, DType type) {
-  return {.A = array({D, D}, type), .C = array({2, D}, type), .initial_mean = array({D}, type), .initial_cov = array({D, D}, type)};
+Tensor array(const Shape& shape, DType type = DType::float32) {
+  return Tensor::contiguous(nullptr, type, shape, {0});
 }
 
-smc::Plan step(const DeviceProperties& device, int64_t B, int64_t P, int64_t D, DType type = DType::float32) {
-  return smc::plan(smc::StepArgs{model(D, type), array({B, P, D}, type), array({B, P}, type), array({B, 2}, type)}, device);
+smc::LinearGaussianArgs model(int64_t D, DType type) {
+  return {.A = array({D, D}, type),
+          .C = array({2, D}, type),
+          .initial_mean = array({D}, type),
+          .initial_cov = array({D, D}, type)};
+}
+
+smc::Plan step(const DeviceProperties& device, int64_t B, int64_t P, int64_t D,
+               DType type = DType::float32) {
+  return smc::plan(smc::StepArgs{model(D, type), array({B, P, D}, type), array({B, P}, type),
+                                 array({B, 2}, type)},
+                   device);
 }
 
 smc::Plan series(const DeviceProperties& device, int64_t B, int64_t P, int64_t T) {
-  return smc::plan(smc::FilterArgs{.model = model(4, DType::float32), .observations = array({B, T, 2}), .num_particles = P}, device);
+  return smc::plan(
+      smc::FilterArgs{
+          .model = model(4, DType::float32), .observations = array({B, T, 2}), .num_particles = P},
+      device);
 }
 
 opm::Plan outer(const DeviceProperties& device, int64_t S, int64_t N, DType type, int64_t H = 32) {
-  const opm::Weights weights{.norm_weight = array({64}, type), .a_weight = array({H, 64}, type), .b_weight = array({H, 64}, type), .out_weight = array({128, H * H}, type)};
+  const opm::Weights weights{.norm_weight = array({64}, type),
+                             .a_weight = array({H, 64}, type),
+                             .b_weight = array({H, 64}, type),
+                             .out_weight = array({128, H * H}, type)};
   return opm::plan({.msa = array({S, N, 64}, type), .weights = weights}, device);
 }
 

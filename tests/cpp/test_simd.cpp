@@ -15,11 +15,14 @@ template <class Error>
 double worst(double from, double to, Error error) {
   constexpr int kPoints = 200'000;
   double largest = 0;
-  for (int k = 0; k <= kPoints; ++k) largest = std::max(largest, error(static_cast<float>(from + (to - from) * k / kPoints)));
+  for (int k = 0; k <= kPoints; ++k)
+    largest = std::max(largest, error(static_cast<float>(from + (to - from) * k / kPoints)));
   return largest;
 }
 
-double ulps(const V& found, double exact) { return std::abs(found.get(0) - exact) / std::ldexp(1, std::ilogb(exact) - 23); }
+double ulps(const V& found, double exact) {
+  return std::abs(found.get(0) - exact) / std::ldexp(1, std::ilogb(exact) - 23);
+}
 
 TEST(Simd, Exp2) {
   EXPECT_LE(worst(-100, 1, [](float x) { return ulps(M::exp2(V(x)), std::exp2(double{x})); }), 2);

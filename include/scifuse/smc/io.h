@@ -11,7 +11,7 @@ struct Io {
   int num_particles;
   int num_tiles;
   int state_size;
- 
+
   bool predict;  // at the first observation
   bool common_noise;
   uint32_t time;
@@ -29,7 +29,9 @@ struct Io {
   Strided log_weights;  // [P], or null for equal ones
   Resampling resampling;
 
-  SCIFUSE_INLINE int tile_size(int tile) const { return smaller(kTile, num_particles - tile * kTile); }
+  SCIFUSE_INLINE int tile_size(int tile) const {
+    return smaller(kTile, num_particles - tile * kTile);
+  }
 
   SCIFUSE_INLINE Stream stream(uint32_t item) const {
     return {key_array ? *key_array : key, time, first_filter + (common_noise ? 0 : item)};
@@ -60,15 +62,16 @@ template <class Real>
 struct StepIo : Io<Real> {
   uint32_t first_item;  // of this launch, within the batch
   bool resample;        // if not, the outputs are the weighted particles
- int ahead;  // how many tiles ahead a GPU's block prefetches, or 0
-  uint32_t launch_tiles;
- int32_t* ancestors;   // [batch, slots]
-  Strided normals;      // [P, D], or null to draw them
+  int ahead;            // how many tiles ahead a GPU's block prefetches, or 0
+  uint32_t launch_filters;
+  int32_t* ancestors;  // [batch, slots]
+  Strided normals;     // [P, D], or null to draw them
 
   template <class Team>
   SCIFUSE_INLINE void write_failure(uint32_t item, int begin, int end) const {
-    write_failed_slots<Team>(this->out_particles, this->out_log_weights, ancestors, this->state_size,
-                             int64_t{item} * this->resampling.num_slots, begin, end);
+    write_failed_slots<Team>(this->out_particles, this->out_log_weights, ancestors,
+                             this->state_size, int64_t{item} * this->resampling.num_slots, begin,
+                             end);
   }
 };
 
@@ -79,16 +82,16 @@ struct Ledger;
 // on has a place, and a place has several sets of weights. Residuals take the last two.
 template <class Real>
 struct Workspace {
-  Real* scratch;         // [places, scratch_pitch]: prepared parameters
-  Real* states;          // [places, state_sets, particle_pitch, state_pitch]
-  Real* log_weights;     // [places, particle_pitch]; a series on the CPU only
- Ledger<Real>* ledgers;  // [places]; likewise
-  double* cumulative;    // [places, sets, particle_pitch]
-  WeightSum* sums;       // [places, sets, 2, tiles]
-  TileSlots* slots;      // [places, sets, tiles]
-  TileMoments* moments;  // [places, 2, D, tiles]; a series only
-  WeightSum* totals;     // [places, 2]: a step's constant, or a series' sum and squares
-  unsigned* arrivals;    // [places, kArrivalPitch]; a series on a GPU only
+  Real* scratch;          // [places, scratch_pitch]: prepared parameters
+  Real* states;           // [places, state_sets, particle_pitch, state_pitch]
+  Real* log_weights;      // [places, particle_pitch]; a series on the CPU only
+  Ledger<Real>* ledgers;  // [places]; likewise
+  double* cumulative;     // [places, sets, particle_pitch]
+  WeightSum* sums;        // [places, sets, 2, tiles]
+  TileSlots* slots;       // [places, sets, tiles]
+  TileMoments* moments;   // [places, 2, D, tiles]; a series only
+  WeightSum* totals;      // [places, 2]: a step's constant, or a series' sum and squares
+  unsigned* arrivals;     // [places, kArrivalPitch]; a series on a GPU only
   int64_t scratch_pitch;
   int particle_pitch;
   int state_pitch;
@@ -114,9 +117,12 @@ struct Workspace {
 };
 
 // A step's log-likelihood.
-SCIFUSE_INLINE double log_ratio(const WeightSum& posterior, const WeightSum& prior, const WeightSum& constant) {
+SCIFUSE_INLINE double log_ratio(const WeightSum& posterior, const WeightSum& prior,
+                                const WeightSum& constant) {
   if (!posterior.usable()) return posterior.log();
-  return WeightSum{posterior.exponent - prior.exponent + constant.exponent, posterior.total / prior.total * constant.total}.log();
+  return WeightSum{posterior.exponent - prior.exponent + constant.exponent,
+                   posterior.total / prior.total * constant.total}
+      .log();
 }
 
 }  // namespace scifuse::smc

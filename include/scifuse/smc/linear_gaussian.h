@@ -3,8 +3,6 @@
 
 #include "scifuse/smc/linear_gaussian_prepare.h"
 
-
-
 namespace scifuse::smc {
 
 template <class RealType, int Width>
@@ -14,7 +12,9 @@ class LinearGaussian {
   using Params = LinearGaussianParams;
   static constexpr int kWidth = Width;
   // More lanes share each parameter load, but cost registers.
-  static constexpr int kLanes = Width * sizeof(Real) > 64 ? 1 : sizeof(Real) == 4 && Width > 0 && Width <= 4 ? 4 : 2;
+  static constexpr int kLanes = Width * sizeof(Real) > 64                      ? 1
+                                : sizeof(Real) == 4 && Width > 0 && Width <= 4 ? 4
+                                                                               : 2;
 
   static SCIFUSE_INLINE int scratch_size(const Params& params) { return Layout(params).end; }
 
@@ -48,7 +48,8 @@ class LinearGaussian {
         for (int k = 0; k < (Width > 0 && Width <= 4 ? 1 : at_.state_size); k += 4) {
           noise.normals(k >> 2, z);
           SCIFUSE_UNROLL
-          for (int g = 0; g < kGroup; ++g) add_scaled(sum, scratch_ + at_.Q + first + (k + g) * pitch, z[g]);
+          for (int g = 0; g < kGroup; ++g)
+            add_scaled(sum, scratch_ + at_.Q + first + (k + g) * pitch, z[g]);
         }
       } else {
         SCIFUSE_UNROLL
@@ -57,7 +58,8 @@ class LinearGaussian {
           if (r == 0 || first + r < at_.state_size) noise.normals((first + r) >> 2, z);
           SCIFUSE_UNROLL
           for (int g = 0; g < kGroup; ++g) {
-            sum[r + g] = M::mul_add(M::splat(scratch_[at_.deviation + first + r + g]), z[g], drift(r + g));
+            sum[r + g] =
+                M::mul_add(M::splat(scratch_[at_.deviation + first + r + g]), z[g], drift(r + g));
           }
         }
       }
@@ -83,7 +85,8 @@ class LinearGaussian {
     using M = Math<V>;
     V squares = M::splat(scratch_[Layout::kProcessFailure]);
     const auto add_panel = [&](int first) __attribute__((always_inline)) {
-      const auto* panel = static_cast<const Real*>(__builtin_assume_aligned(scratch_ + at_.panels + first * (at_.pitch() + 2), 16));
+      const auto* panel = static_cast<const Real*>(
+          __builtin_assume_aligned(scratch_ + at_.panels + first * (at_.pitch() + 2), 16));
       V residual[kPanel];
       SCIFUSE_UNROLL
       for (int r = 0; r < kPanel; ++r) residual[r] = M::splat(panel[r]);
@@ -98,7 +101,8 @@ class LinearGaussian {
     constexpr bool kPeels = Width > 0 && Width <= 4;
     if constexpr (kPeels) add_panel(0);
     SCIFUSE_NO_UNROLL
-    for (int first = kPeels ? kPanel : 0; first < at_.observation_size; first += kPanel) add_panel(first);
+    for (int first = kPeels ? kPanel : 0; first < at_.observation_size; first += kPanel)
+      add_panel(first);
     return squares * M::splat(-0.5);
   }
 
@@ -107,7 +111,8 @@ class LinearGaussian {
     WeightSum product{0, kWeightUnit};
     SCIFUSE_NO_UNROLL
     for (int o = 0; o < at_.observation_size; ++o) {
-      if (!is_nan(scratch_[at_.y + o])) product.scale(kInverseRootTwoPi * scratch_[at_.inverse_root + o]);
+      if (!is_nan(scratch_[at_.y + o]))
+        product.scale(kInverseRootTwoPi * scratch_[at_.inverse_root + o]);
     }
     return product;
   }
@@ -119,13 +124,15 @@ class LinearGaussian {
 
   template <class V, int N>
   static SCIFUSE_INLINE void add_scaled(V (&sum)[N], const Real* column, const V& x) {
-    if constexpr (N * sizeof(Real) >= 16) column = static_cast<const Real*>(__builtin_assume_aligned(column, 16));
+    if constexpr (N * sizeof(Real) >= 16)
+      column = static_cast<const Real*>(__builtin_assume_aligned(column, 16));
     SCIFUSE_UNROLL
     for (int r = 0; r < N; ++r) sum[r] = Math<V>::mul_add(Math<V>::splat(column[r]), x, sum[r]);
   }
 
   template <class V, int N, class State>
-  SCIFUSE_INLINE void add_product(V (&sum)[N], const Real* columns, int pitch, const State& x) const {
+  SCIFUSE_INLINE void add_product(V (&sum)[N], const Real* columns, int pitch,
+                                  const State& x) const {
     if constexpr (Width > 0) {
       SCIFUSE_UNROLL
       for (int d = 0; d < Width; ++d) add_scaled(sum, columns + d * pitch, x[d]);

@@ -13,8 +13,8 @@ struct LinearGaussianParams {
   int state_size;
   int observation_size;
   int input_size;
-  int varying_parts;  // the first this many are prepared at every step
-  bool sensor_varies;  // C or R
+  int varying_parts;             // the first this many are prepared at every step
+  bool sensor_varies;            // C or R
   double process_scale;          // Q is its square times I, if null
   double observation_precision;  // R is its inverse square times I, if null
   Strided observation, observation_offset, C, R;
@@ -34,10 +34,11 @@ struct LinearGaussianLayout {
   static constexpr int kPanel = Width > 0 ? 2 : 8;
 
   // Whether a diagonal A, as of independent components, is worth a branch.
- static constexpr bool kSkipsZeros = Width == 0 || Width > 4;
+  static constexpr bool kSkipsZeros = Width == 0 || Width > 4;
 
- // Flags, 0 or 1. The failure is NaN if Q is no covariance.
-  static constexpr int kProcessCorrelated = 0, kProcessFailure = 1, kSensorCorrelated = 2, kCoupled = 3;
+  // Flags, 0 or 1. The failure is NaN if Q is no covariance.
+  static constexpr int kProcessCorrelated = 0, kProcessFailure = 1, kSensorCorrelated = 2,
+                       kCoupled = 3;
 
   int state_size, observation_size, padded_observation;
   int drift, deviation;
@@ -69,7 +70,9 @@ struct LinearGaussianLayout {
 
   SCIFUSE_INLINE int pitch() const { return Width > 0 ? Width : (state_size + kRows - 1) & -kRows; }
 
-  SCIFUSE_INLINE int intercept(int o) const { return panels + (o & -kPanel) * (pitch() + 2) + (o & (kPanel - 1)); }
+  SCIFUSE_INLINE int intercept(int o) const {
+    return panels + (o & -kPanel) * (pitch() + 2) + (o & (kPanel - 1));
+  }
   SCIFUSE_INLINE int precision(int o) const { return intercept(o) + kPanel; }
   SCIFUSE_INLINE int C(int o, int d) const { return intercept(o) + (d + 2) * kPanel; }
 };

@@ -70,12 +70,14 @@ class LinearGaussianPreparation {
   SCIFUSE_INLINE void drift() const {
     for_each(at_.pitch(), [&](int d) {
       Real sum = 0;
-      if (d < at_.state_size && params_.state_offset.data) sum = now(params_.state_offset)[d * params_.state_offset.stride[1]];
+      if (d < at_.state_size && params_.state_offset.data)
+        sum = now(params_.state_offset)[d * params_.state_offset.stride[1]];
       if (d < at_.state_size && params_.input_size > 0) {
         const Real *row = now(params_.B) + d * params_.B.stride[1], *inputs = now(params_.inputs);
         SCIFUSE_NO_UNROLL
         for (int u = 0; u < params_.input_size; ++u) {
-          sum = Math<Real>::mul_add(row[u * params_.B.stride[2]], inputs[u * params_.inputs.stride[1]], sum);
+          sum = Math<Real>::mul_add(row[u * params_.B.stride[2]],
+                                    inputs[u * params_.inputs.stride[1]], sum);
         }
       }
       scratch_[at_.drift + d] = sum;
@@ -84,20 +86,22 @@ class LinearGaussianPreparation {
 
   SCIFUSE_INLINE bool has_off_diagonal(const Real* matrix) const {
     bool found = false;
-    for_each(at_.pitch() * at_.pitch(), [&](unsigned e) { found |= e % (at_.pitch() + 1) != 0 && matrix[e] != 0; });
+    for_each(at_.pitch() * at_.pitch(),
+             [&](unsigned e) { found |= e % (at_.pitch() + 1) != 0 && matrix[e] != 0; });
     return Team::any(found);
   }
 
   SCIFUSE_INLINE void process_noise() const {
     const SquareMatrix<Real> Q{scratch_ + at_.Q, at_.state_size, at_.pitch()};
     const bool correlated = params_.Q.data && has_off_diagonal(Q.data);
- bool failed = false;
+    bool failed = false;
     for_each(Q.pitch, [&](int d) {
       failed |= !is_variance(Q(d, d), false);
       const auto scale = static_cast<Real>(d < Q.size ? params_.process_scale : 0);
       scratch_[at_.deviation + d] = params_.Q.data ? root(Q(d, d)) : scale;
     });
-    failed = Team::any(failed) || (correlated && !factorise_process(Q, scratch_ + at_.process_temporary));
+    failed = Team::any(failed) ||
+             (correlated && !factorise_process(Q, scratch_ + at_.process_temporary));
     if (Team::rank() > 0) return;
     scratch_[Layout::kProcessCorrelated] = correlated ? 1 : 0;
     scratch_[Layout::kProcessFailure] = failed ? quiet_nan<Real>() : Real(0);
@@ -150,7 +154,8 @@ class LinearGaussianPreparation {
     const int n = at_.observation_size;
     Real sum = 0;
     SCIFUSE_NO_UNROLL
-    for (int k = 0; k < n; ++k) sum = Math<Real>::mul_add(scratch_[at_.whitener + o * n + k], intercept(k), sum);
+    for (int k = 0; k < n; ++k)
+      sum = Math<Real>::mul_add(scratch_[at_.whitener + o * n + k], intercept(k), sum);
     return sum;
   }
 
@@ -176,14 +181,16 @@ class LinearGaussianPreparation {
 
     bool correlated = false;
     if (given.data) {
-      for_each_entry([&](int row, int column) { correlated |= row != column && R(row, column) != 0; });
+      for_each_entry(
+          [&](int row, int column) { correlated |= row != column && R(row, column) != 0; });
       correlated = Team::any(correlated);
     }
     const bool valid = !correlated || whiten(params_, scratch_);
     for_each(n, [&](int o) {
       auto inverse = static_cast<Real>(params_.observation_precision);
       if (given.data) {
-        inverse = valid && is_variance(R(o, o), true) ? 1 / (correlated ? R(o, o) : root(R(o, o))) : quiet_nan<Real>();
+        inverse = valid && is_variance(R(o, o), true) ? 1 / (correlated ? R(o, o) : root(R(o, o)))
+                                                      : quiet_nan<Real>();
       }
       scratch_[at_.inverse_root + o] = inverse;
     });
@@ -202,7 +209,8 @@ class LinearGaussianPreparation {
     for_each(n * n, [&](int e) {
       const int row = e / n, column = e % n;
       entry(row, column) = row == column ? 1 : 0;
-      if (is_nan(scratch[at.y + row]) || is_nan(scratch[at.y + column])) R(row, column) = entry(row, column);
+      if (is_nan(scratch[at.y + row]) || is_nan(scratch[at.y + column]))
+        R(row, column) = entry(row, column);
     });
     Team::sync();
     return factorise(R, scratch + at.sensor_temporary, true, Team{}, [&](int p) {

@@ -25,20 +25,22 @@ SCIFUSE_INLINE Moments moments_of_only_tile(const WeightSum& sum, const TileMome
 
 // moments_of(tile) gives a tile's TileMoments.
 template <class Team, class MomentsOf>
-SCIFUSE_INLINE Moments merge_moments(const WeightSum& filter, const WeightSum* sums, int tiles, MomentsOf moments_of) {
+SCIFUSE_INLINE Moments merge_moments(const WeightSum& filter, const WeightSum* sums, int tiles,
+                                     MomentsOf moments_of) {
   if (tiles == 1) return moments_of_only_tile(filter, moments_of(0));
   const double share = kWeightUnit / filter.total;
   const auto average = [&](auto term) {
     double sum = 0;
-    for (int tile = Team::rank(); tile < tiles; tile += Team::size()) {
+    for_own_tiles<Team>(tiles, [&](int tile) {
       const WeightSum own = sums[tile];
       const double value = term(own.total / kWeightUnit, moments_of(tile));
       // A tile that has no weight may hold anything.
-      if (own.exponent > filter.exponent - 100) sum += rescaling(own.exponent, filter.exponent) * value;
-    }
+      sum += own.exponent > filter.exponent - 100 ? rescaling(own.exponent, filter.exponent) * value : 0;
+ });
     return Team::scan(sum).total * share;
   };
-  const double mean = average([](double weight, const TileMoments& m) { return weight * m.centre + m.first; });
+  const double mean =
+      average([](double weight, const TileMoments& m) { return weight * m.centre + m.first; });
   const double variance = average([&](double weight, const TileMoments& m) {
     const double gap = m.centre - mean;
     return m.second + gap * (2 * m.first + gap * weight);

@@ -6,7 +6,8 @@
 
 namespace scifuse::smc {
 
-// Specialised for each kind of number. sincos_turns() takes an angle of x * unit turns, at most a half.
+// Specialised for each kind of number. sincos_turns() takes an angle of x * unit turns, at most a
+// half.
 template <class V>
 struct Math;
 
@@ -20,8 +21,9 @@ struct Math<double> {
   static SCIFUSE_INLINE double exp2(double x) { return ::exp2(x); }
   static SCIFUSE_INLINE double abs_log2(double x) { return ::fabs(::log2(x)); }
 #ifdef __CUDACC__
-  static __device__ __forceinline__ void sincos_turns(double x, double unit, double& sin, double& cos) {
- sincospi(2 * unit * x, &sin, &cos);
+  static __device__ __forceinline__ void sincos_turns(double x, double unit, double& sin,
+                                                      double& cos) {
+    sincospi(2 * unit * x, &sin, &cos);
   }
 #endif
 };
@@ -48,7 +50,7 @@ struct Math<float> {
     return fabsf(x);
   }
   static __device__ __forceinline__ void sincos_turns(float x, float unit, float& sin, float& cos) {
- __sincosf(6.283185307179586F * unit * x, &sin, &cos);
+    __sincosf(6.283185307179586F * unit * x, &sin, &cos);
   }
 #endif
 };

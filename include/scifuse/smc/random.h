@@ -25,9 +25,11 @@ template <>
 struct Words<uint32_t> {
   static SCIFUSE_INLINE uint32_t splat(uint32_t x) { return x; }
   static SCIFUSE_INLINE void multiply(uint32_t a, uint32_t b, uint32_t& high, uint32_t& low) {
-    #ifdef __CUDA_ARCH__
+#ifdef __CUDA_ARCH__
     // As C++ this costs a third instruction.
-    asm("{.reg .b64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p;}" : "=r"(low), "=r"(high) : "r"(a), "r"(b));
+    asm("{.reg .b64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p;}"
+        : "=r"(low), "=r"(high)
+        : "r"(a), "r"(b));
 #else
     const uint64_t product = static_cast<uint64_t>(a) * b;
     high = static_cast<uint32_t>(product >> 32);
@@ -44,69 +46,103 @@ struct Words<uint32_t> {
   }
 };
 
+// A stream with its round keys spread over the lanes, which a loop can then do once.
 template <class W>
-SCIFUSE_INLINE void philox(const Stream& stream, const W& particle, uint32_t draw, W (&word)[4]) {
-  using Op = Words<W>;
-  word[0] = particle;
-  word[1] = Op::splat(draw);
-  word[2] = Op::splat(stream.time);
-  word[3] = Op::splat(stream.filter);
-  auto key0 = static_cast<uint32_t>(stream.key);
-  auto key1 = static_cast<uint32_t>(stream.key >> 32);
-  SCIFUSE_UNROLL
-  for (int round = 0; round < 10; ++round) {
-    W high0, low0, high1, low1;
-    Op::multiply(word[0], 0xD2511F53, high0, low0);
-    Op::multiply(word[2], 0xCD9E8D57, high1, low1);
-    word[0] = high1 ^ word[1] ^ Op::splat(key0);
-    word[1] = low1;
-    word[2] = high0 ^ word[3] ^ Op::splat(key1);
-    word[3] = low0;
-    key0 += 0x9E3779B9;
-    key1 += 0xBB67AE85;
+struct Philox {
+  static constexpr int kRounds = 10;
+  W key[kRounds][2];
+  W time, filter;
+
+  SCIFUSE_INLINE explicit Philox(const Stream& stream)
+      : time(Words<W>::splat(stream.time)), filter(Words<W>::splat(stream.filter)) {
+    SCIFUSE_UNROLL
+    for (uint32_t round = 0; round < kRounds; ++round) {
+      key[round][0] = Words<W>::splat(static_cast<uint32_t>(stream.key) + round * 0x9E3779B9);
+      key[round][1] = Words<W>::splat(static_cast<uint32_t>(stream.key >> 32) + round * 0xBB67AE85);
+    }
   }
-}
+
+  SCIFUSE_INLINE void operator()(const W& particle, uint32_t draw, W (&word)[4]) const {
+    word[0] = particle;
+    word[1] = Words<W>::splat(draw);
+    word[2] = time;
+    word[3] = filter;
+    SCIFUSE_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      W high0, low0, high1, low1;
+      Words<W>::multiply(word[0], 0xD2511F53, high0, low0);
+      Words<W>::multiply(word[2], 0xCD9E8D57, high1, low1);
+      word[0] = high1 ^ (word[1] ^ key[round][0]);
+      word[1] = low1;
+      word[2] = high0 ^ (word[3] ^ key[round][1]);
+      word[3] = low0;
+    }
+  }
+};
 
 // In [0, 1).
 SCIFUSE_INLINE double resampling_uniform(const Stream& stream, uint32_t slot) {
   uint32_t word[4];
-  philox<uint32_t>(stream, slot, kResamplingDraw, word);
+  const Philox<uint32_t> philox(stream);
+  philox(slot, kResamplingDraw, word);
   return Words<uint32_t>::whole(word[0], word[1]) * 0x1p-52;
 }
 
-// Two standard normals from whole numbers: `radial` in [0, 1 / unit], and `angular` within half a
-// turn of `turn` units. The tails end at 6.7 standard deviations in float32 and 8.6 in float64.
-template <class V, class Real>
-SCIFUSE_INLINE void box_muller(const V& radial, Real unit, const V& angular, Real turn, V& first, V& second) {
-  using M = Math<V>;
-  constexpr auto kTwoLn2 = static_cast<Real>(1.3862943611198906);
-  const V positive = M::mul_add(radial, M::splat(unit), M::splat(unit / 2));
-  const V radius = M::sqrt(M::abs_log2(positive) * M::splat(kTwoLn2));
-  V sin, cos;
-  M::sincos_turns(angular, 1 / turn, sin, cos);
-  first = radius * cos;
-  second = radius * sin;
-}
-
-// Normals 4 * group to 4 * group + 3 of each lane's particle.
+// Draws 4 * group to 4 * group + 3 of each lane's particle, as whole numbers: signed and of 32 bits
+// for float32, and of 52 bits for float64.
 template <class V, class W>
-SCIFUSE_INLINE void draw_normals(const Stream& stream, const W& particle, uint32_t group,
-                                 V (&normal)[4]) {
+SCIFUSE_INLINE void draw_wholes(const Philox<W>& philox, const W& particle, uint32_t group,
+                                V (&whole)[4]) {
   using Op = Words<W>;
   W word[4];
   if constexpr (sizeof(typename Math<V>::Real) == 4) {
-    philox(stream, particle, group, word);
+    philox(particle, group, word);
     SCIFUSE_UNROLL
-    for (int k = 0; k < 4; k += 2) {
-      box_muller<V>(Math<V>::abs(Op::whole(word[k])), 0x1p-31F, Op::whole(word[k + 1]), 0x1p32F, normal[k], normal[k + 1]);
-    }
+    for (int k = 0; k < 4; ++k) whole[k] = Op::whole(word[k]);
   } else {
     SCIFUSE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      philox(stream, particle, 2 * group + half, word);
-      box_muller<V>(Op::whole(word[0], word[1]), 0x1p-52, Op::whole(word[2], word[3]) - Math<V>::splat(0x1p51), 0x1p52,
-                    normal[2 * half], normal[2 * half + 1]);
+    for (int k = 0; k < 4; k += 2) {
+      philox(particle, 2 * group + k / 2, word);
+      whole[k] = Op::whole(word[0], word[1]);
+      whole[k + 1] = Op::whole(word[2], word[3]);
     }
+  }
+}
+
+// Box and Muller's method turns two such numbers into two standard normals: the first gives the
+// radius, and the second the angle. The tails end at 6.7 standard deviations in float32, 8.6 in
+// float64.
+template <class V>
+SCIFUSE_INLINE V normal_radius(const V& whole) {
+  using M = Math<V>;
+  using Real = typename M::Real;
+  constexpr auto kUnit = static_cast<Real>(sizeof(Real) == 4 ? 0x1p-31 : 0x1p-52),
+                 kTwoLn2 = static_cast<Real>(1.3862943611198906);
+  return M::sqrt(M::abs_log2(M::mul_add(M::abs(whole), M::splat(kUnit), M::splat(kUnit / 2))) *
+                 M::splat(kTwoLn2));
+}
+
+template <class V>
+SCIFUSE_INLINE void rotate(V& radius, V& whole) {
+  using M = Math<V>;
+  V sin, cos;
+  if constexpr (sizeof(typename M::Real) == 4) {
+    M::sincos_turns(whole, 0x1p-32F, sin, cos);
+  } else {
+    M::sincos_turns(whole - M::splat(0x1p51), 0x1p-52, sin, cos);
+  }
+  whole = radius * sin;
+  radius = radius * cos;
+}
+
+template <class V, class W>
+SCIFUSE_INLINE void draw_normals(const Stream& stream, const W& particle, uint32_t group,
+                                 V (&normal)[4]) {
+  draw_wholes(Philox<W>(stream), particle, group, normal);
+  SCIFUSE_UNROLL
+  for (int k = 0; k < 4; k += 2) {
+    normal[k] = normal_radius(normal[k]);
+    rotate(normal[k], normal[k + 1]);
   }
 }
 

@@ -66,23 +66,26 @@ struct Weights {
   TileSlots* slots;    // [tiles]
   int num_particles;
 
-  SCIFUSE_INLINE int tiles() const { return static_cast<int>(ceil_div<unsigned>(num_particles, kTile)); }
+  SCIFUSE_INLINE int tiles() const {
+    return static_cast<int>(ceil_div<unsigned>(num_particles, kTile));
+  }
 
-  // Fills `slots` from `sums`, or part `part` of `parts` of it, and returns the filter's sum. With no
-  // `num_slots`, the weights are themselves numbers of slots.
+  // Fills `slots` from `sums`, or part `part` of `parts` of it, and returns the filter's sum. With
+  // no `num_slots`, the weights are themselves numbers of slots.
   template <class Team>
   SCIFUSE_INLINE WeightSum place(int num_slots, double offset, int part = 0, int parts = 1) const {
     const int share = ceil_div(tiles(), parts), begin = part * share;
     const SumOverTiles<Team> all(sums, tiles(), begin);
-    const Positions positions(all.sum(), num_slots > 0 ? num_slots : static_cast<int>(all.sum().total), offset);
+    const Positions positions(
+        all.sum(), num_slots > 0 ? num_slots : static_cast<int>(all.sum().total), offset);
     all.accumulate(smaller(begin + share, tiles()), [&](int tile, double before, double through) {
       slots[tile] = positions.of(sums[tile], before, through);
     });
     return all.sum();
   }
 
-  // Where a tile keeps particle k. A GPU thread has kItems consecutive ones, and stores them in pairs
-  // that are striped over its warp, so that each access covers whole sectors.
+  // Where a tile keeps particle k. A GPU thread has kItems consecutive ones, and stores them in
+  // pairs that are striped over its warp, so that each access covers whole sectors.
   static SCIFUSE_INLINE unsigned stored_at(unsigned k) {
 #ifdef __CUDA_ARCH__
     return k / kChunk * kChunk + k % kItems / 2 * 64 + k / kItems % 32 * 2 + k % 2;
@@ -98,7 +101,7 @@ struct Weights {
     const double* sum = cumulative + tile * kTile;
     return tile * kTile + count_while(smaller(kTile, num_particles - tile * kTile), [&](int k) {
              const double weight = sum[stored_at(k)];
- return (weight != own.total) & (own.position(weight) <= position);
+             return (weight != own.total) & (own.position(weight) <= position);
            });
   }
 
@@ -117,14 +120,17 @@ struct Residuals {
   Weights copies;
   Weights remainders;
 
-  static SCIFUSE_INLINE void split(double weight, const TileSlots& tile, double& copies, double& remainder) {
+  static SCIFUSE_INLINE void split(double weight, const TileSlots& tile, double& copies,
+                                   double& remainder) {
     const double slots = weight * tile.slope * (1 + 0x1p-47);  // undoes the positions' shrinking
     copies = ::floor(slots);
     remainder = ::rint((slots - copies) * kWeightUnit);
   }
 
   template <class Team>
-  SCIFUSE_INLINE void place(int num_slots, int part = 0, int parts = 1) const { copies.place<Team>(0, 0, part, parts); remainders.place<Team>(num_slots, 0, part, parts);
+  SCIFUSE_INLINE void place(int num_slots, int part = 0, int parts = 1) const {
+    copies.place<Team>(0, 0, part, parts);
+    remainders.place<Team>(num_slots, 0, part, parts);
   }
 };
 
@@ -139,7 +145,8 @@ struct Resampling {
     return scheme == Scheme::systematic ? draw(batch, item, stream, 0) : 0;
   }
 
-  // By search. For systematic resampling the loops and kernels have a faster way to the same result.
+  // By search. For systematic resampling the loops and kernels have a faster way to the same
+  // result.
   SCIFUSE_INLINE int ancestor(const BatchShape& batch, uint32_t item, const Stream& stream,
                               const Weights& weights, const Residuals& residuals, int slot) const {
     Weights sampled = weights;
@@ -158,11 +165,13 @@ struct Resampling {
 
  private:
   // Kept as far below 1 as the positions are shrunk.
-  SCIFUSE_INLINE double draw(const BatchShape& batch, uint32_t item, const Stream& stream, int slot) const {
+  SCIFUSE_INLINE double draw(const BatchShape& batch, uint32_t item, const Stream& stream,
+                             int slot) const {
     double u = 0;
     if (uniform.data) {
       const int64_t at = uniform.offset(batch, item) + slot * uniform.stride[0];
-      u = uniform_is_double ? static_cast<const double*>(uniform.data)[at] : static_cast<const float*>(uniform.data)[at];
+      u = uniform_is_double ? static_cast<const double*>(uniform.data)[at]
+                            : static_cast<const float*>(uniform.data)[at];
     } else {
       u = resampling_uniform(stream, slot);
     }

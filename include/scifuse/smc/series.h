@@ -34,7 +34,9 @@ struct SeriesIo : Io<Real> {
   Strided earlier_log_likelihood;  // null at the start of a series
   Strided earlier_failed_at;
 
-  SCIFUSE_INLINE int64_t row(uint32_t item, int step) const { return item * length + first_step + step; }
+  SCIFUSE_INLINE int64_t row(uint32_t item, int step) const {
+    return item * length + first_step + step;
+  }
 
   // Whether the weights after `step` are resampled. The first particles never are.
   SCIFUSE_INLINE bool resamples(int step, const WeightSum& sum, const WeightSum& squares) const {
@@ -44,7 +46,9 @@ struct SeriesIo : Io<Real> {
   }
 
   // Weights that are not resampled are lowered by this, so that they stay near zero.
-  SCIFUSE_INLINE Real shift(int step, const WeightSum& sum) const { return step < 0 && this->time == 0 ? 0 : static_cast<Real>(sum.exponent * kLn2); }
+  SCIFUSE_INLINE Real shift(int step, const WeightSum& sum) const {
+    return step < 0 && this->time == 0 ? 0 : static_cast<Real>(sum.exponent * kLn2);
+  }
 
   SCIFUSE_INLINE void write_moments(uint32_t item, int step, int d, const Moments& moments) const {
     mean[row(item, step) * this->state_size + d] = static_cast<Real>(moments.mean);
@@ -56,9 +60,11 @@ struct SeriesIo : Io<Real> {
   SCIFUSE_COLD void write_failure(uint32_t item, int step, int begin, int end) const {
     const int64_t P = this->num_particles, from = row(item, larger(step, 0)), to = row(item, steps);
     const int D = this->state_size;
-    write_failed_slots<Team>(this->out_particles, this->out_log_weights, nullptr, D, item * P, begin, end);
+    write_failed_slots<Team>(this->out_particles, this->out_log_weights, nullptr, D, item * P,
+                             begin, end);
     for (int64_t at = from; at < to && all_particles; ++at) {
-      write_failed_slots<Team>(all_particles, all_log_weights, all_ancestors, D, at * P, begin, end);
+      write_failed_slots<Team>(all_particles, all_log_weights, all_ancestors, D, at * P, begin,
+                               end);
     }
     if (begin > 0) return;
     fill_with_nan<Team>(terms, from + 1, to);
@@ -92,16 +98,19 @@ struct Ledger {
     log_prior = 0;
   }
 
-  // Enters `count` steps from `first`, one from each member, so that their logarithms are taken side
-  // by side. A filter's entries end with its last step, or with the one at which it fails.
+  // Enters `count` steps from `first`, one from each member, so that their logarithms are taken
+  // side by side. A filter's entries end with its last step, or with the one at which it fails.
   template <class Team>
-  SCIFUSE_INLINE void record(const SeriesIo<Real>& io, uint32_t item, int first, int count, const Weighing& own) {
+  SCIFUSE_INLINE void record(const SeriesIo<Real>& io, uint32_t item, int first, int count,
+                             const Weighing& own) {
     const int rank = Team::rank(), step = first + rank;
     const bool failed = !own.sum.usable();
     const double log_total = own.sum.log();
-    const double next_prior = io.resamples(step, own.sum, own.squares) ? log_equal : log_total - io.shift(step, own.sum);
+    const double next_prior =
+        io.resamples(step, own.sum, own.squares) ? log_equal : log_total - io.shift(step, own.sum);
     const double neighbour = Team::from(next_prior, larger(rank - 1, 0));
-    double term = step < 0 ? 0 : log_total - (rank > 0 ? neighbour : log_prior) + own.constant.log();
+    double term =
+        step < 0 ? 0 : log_total - (rank > 0 ? neighbour : log_prior) + own.constant.log();
     if (failed) term = log_total;
     log_prior = Team::from(next_prior, count - 1);
     SCIFUSE_NO_UNROLL
@@ -114,7 +123,8 @@ struct Ledger {
     const int at = failed ? larger(step, 0) : step;
     if (io.terms && at >= 0 && at < io.steps) io.terms[io.row(item, at)] = term;
     if (io.terms && step >= 0 && !failed) {
-      io.ess[io.row(item, step)] = static_cast<Real>(own.sum.total * own.sum.total / (kWeightUnit * own.squares.total));
+      io.ess[io.row(item, step)] =
+          static_cast<Real>(own.sum.total * own.sum.total / (kWeightUnit * own.squares.total));
       if (io.all_log_totals) io.all_log_totals[io.row(item, step)] = log_total;
     }
     if (!failed && step + 1 < io.steps) return;

@@ -14,7 +14,6 @@ struct Scanned {
 
 struct SoloTeam {
   static constexpr bool kSmallSums = false;  // it never sums more tiles than it has members
-  
 
   static SCIFUSE_INLINE int rank() { return 0; }
   static SCIFUSE_INLINE int size() { return 1; }
@@ -36,5 +35,18 @@ struct SoloTeam {
   static SCIFUSE_INLINE void await() {}
   static SCIFUSE_INLINE void prefetch(const void*) {}
 };
+
+// Deals a filter's tiles out to the members.
+template <class Team, class Visit>
+SCIFUSE_INLINE void for_own_tiles(int tiles, Visit visit) {
+  if constexpr (Team::kSmallSums) {
+    if (Team::rank() < tiles) visit(Team::rank());
+  } else {
+#ifdef __CUDA_ARCH__
+#pragma unroll 8  // so that their loads overlap
+#endif
+    for (int tile = Team::rank(); tile < tiles; tile += Team::size()) visit(tile);
+  }
+}
 
 }  // namespace scifuse::smc

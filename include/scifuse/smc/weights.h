@@ -59,7 +59,8 @@ struct TileScale {
   template <class V>
   SCIFUSE_INLINE V weight(const V& log_weight) const {
     using M = Math<V>;
-    return M::exp2(M::mul_add(log_weight - M::splat(peak), M::splat(static_cast<Real>(kLog2E)), M::splat(shift)));
+    return M::exp2(M::mul_add(log_weight - M::splat(peak), M::splat(static_cast<Real>(kLog2E)),
+                              M::splat(shift)));
   }
 
   // Adding the least number that has no fraction bits rounds without a conversion.
@@ -69,11 +70,12 @@ struct TileScale {
     const V rounder = M::splat(static_cast<Real>(sizeof(Real) == 4 ? 0x1p23 : 0x1p52));
     return M::mul_add(weight, M::splat(static_cast<Real>(kWeightUnit)), rounder) - rounder;
   }
-
-  };
+};
 
 // `sum` is of the squares of weights that are at most 1, in a tile of that exponent.
-SCIFUSE_INLINE WeightSum sum_of_squares(double exponent, double sum) { return {2 * exponent, ::rint(sum * kWeightUnit)}; }
+SCIFUSE_INLINE WeightSum sum_of_squares(double exponent, double sum) {
+  return {2 * exponent, ::rint(sum * kWeightUnit)};
+}
 
 // 2^(from - to), where from <= to. Tiles too light to count give a factor that rounds away.
 SCIFUSE_INLINE double rescaling(double from, double to) {
@@ -103,11 +105,12 @@ struct Limbs {
 template <class Team>
 class SumOverTiles {
  public:
-  SCIFUSE_INLINE SumOverTiles(const WeightSum* sums, int tiles, int begin = 0) : sums_(sums), tiles_(tiles), begin_(begin) {
+  SCIFUSE_INLINE SumOverTiles(const WeightSum* sums, int tiles, int begin = 0)
+      : sums_(sums), tiles_(tiles), begin_(begin) {
     double exponent = -infinity<double>();
-    for_each_own([&](int tile) { exponent = larger(exponent, sums[tile].exponent); });
+    for_own_tiles<Team>(tiles, [&](int tile) { exponent = larger(exponent, sums[tile].exponent); });
     exponent = Team::max(exponent);
-    for_each_own([&](int tile) {
+    for_own_tiles<Team>(tiles, [&](int tile) {
       const Limbs weight = Limbs::of(sums[tile], exponent);
       own_ = own_ + weight;
       if (tile < begin) before_ = before_ + weight;
@@ -119,7 +122,8 @@ class SumOverTiles {
 
   SCIFUSE_INLINE const WeightSum& sum() const { return sum_; }
 
-  // Calls visit(tile, before, through), in one member for each tile, with the running sum at its ends.
+  // Calls visit(tile, before, through), in one member for each tile, with the running sum at its
+  // ends.
   template <class Visit>
   SCIFUSE_INLINE void accumulate(int end, Visit visit) const {
     if (tiles_ <= Team::size()) {
@@ -140,17 +144,7 @@ class SumOverTiles {
   }
 
  private:
-  template <class Visit>
-  SCIFUSE_INLINE void for_each_own(Visit visit) const {
-    if constexpr (Team::kSmallSums) {
-      if (Team::rank() < tiles_) visit(Team::rank());
-    } else {
-#ifdef __CUDA_ARCH__
-#pragma unroll 8
-#endif
-      for (int tile = Team::rank(); tile < tiles_; tile += Team::size()) visit(tile);
-    }
-  }
+  
 
   const WeightSum* sums_;
   int tiles_, begin_;

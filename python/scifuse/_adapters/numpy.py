@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from scifuse import _core
 
-
 xp = np
 take_along = np.take_along_axis
 
@@ -41,9 +40,9 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
     dtype = value.dtype
     if (dtype.kind not in "fiub" or dtype.itemsize > 8) and dtype.name != "bfloat16":
         raise TypeError(f"{name} has type {dtype}; expected an array of real numbers")
-    if dtype.isnative and value.flags.aligned:
-        return value
-    return np.broadcast_to(np.array(distinct(value), dtype.newbyteorder("=")), value.shape)
+    if not (dtype.isnative and value.flags.aligned):
+        value = np.broadcast_to(np.array(distinct(value), dtype.newbyteorder("=")), value.shape)
+    return np.asarray(value)
 
 
 @functools.cache

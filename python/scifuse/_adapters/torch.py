@@ -41,7 +41,7 @@ def _empty(like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Any:
     return like.new_empty(shape, dtype=DTYPES[dtype])
 
 
-# What torch.compile's own code allocates with, in a third of the time. CUDA's takes the current device.
+# The quicker calls that torch.compile's own code allocates with. CUDA's uses the current device.
 def _empty_on_cpu(like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Any:
     return _guards._empty_strided_cpu(shape, strides, DTYPES[dtype])
 
@@ -76,7 +76,7 @@ def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
-        and not needs_gradient(tensors)
+        and not (torch.is_grad_enabled() and needs_gradient(tensors))
     )
 
 
@@ -100,7 +100,11 @@ def from_host(array: Any, device: torch.device, dtype: torch.dtype | None) -> Te
     # A copy, since torch takes neither negative strides nor read-only memory.
     values = numpy_adapter.exported(numpy_adapter.distinct(array).copy())
     is_bfloat16 = isinstance(values, tuple)
-    tensor = torch.from_numpy(values[0]).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(values)
+    tensor = (
+        torch.from_numpy(values[0]).view(torch.bfloat16)
+        if is_bfloat16
+        else torch.from_numpy(values)
+    )
     return tensor.to(device, dtype).expand(array.shape)
 
 

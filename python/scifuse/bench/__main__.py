@@ -26,7 +26,11 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
         "case": case.name,
         "baselines_us": {name: times[name] for name in baselines},
         "ours": {
-            name: {"us": times[name], "ratio": best and best / times[name], "target": case.targets[name]}
+            name: {
+                "us": times[name],
+                "ratio": best and best / times[name],
+                "target": case.targets[name],
+            }
             for name in ours
         },
     }

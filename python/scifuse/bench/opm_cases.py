@@ -35,9 +35,15 @@ class OpmCase:
         mask = torch.ones_like(msa[..., 0])
         weights = tuple(module.parameters())
         baselines = {
-            "compiled, divide first": compiled(plain_torch.outer_product_mean, msa, mask, weights, True),
-            "compiled, divide last": compiled(plain_torch.outer_product_mean, msa, mask, weights, False),
+            "compiled, divide first": compiled(
+                plain_torch.outer_product_mean, msa, mask, weights, True
+            ),
+            "compiled, divide last": compiled(
+                plain_torch.outer_product_mean, msa, mask, weights, False
+            ),
         }
         if self.device == "cpu":
             baselines["eager"] = lambda: plain_torch.outer_product_mean(msa, mask, weights, False)
-        return timed({"module": lambda: module(msa, mask)}, self.clock), timed(baselines, self.clock)
+        return timed({"module": lambda: module(msa, mask)}, self.clock), timed(
+            baselines, self.clock
+        )

@@ -26,14 +26,16 @@ def _one_filter(key: Any, x: Any, log_w: Any, y: Any, A: Any, C: Any, q: float, 
 def candidate(function: Callable[..., Any], tensors: list[Any], repeats: int) -> Candidate:
     """Compiles function(key, *arrays), on the tensors' kind of device."""
     device = jax.devices("gpu" if tensors[0].is_cuda else "cpu")[0]
-    arguments = jax.device_put([jax.random.key(0), *(tensor.cpu().numpy() for tensor in tensors)], device)
+    arguments = jax.device_put(
+        [jax.random.key(0), *(tensor.cpu().numpy() for tensor in tensors)], device
+    )
     jitted = jax.jit(function)
     return Candidate(lambda: jitted(*arguments), repeats, jax.block_until_ready)
 
 
 def stepper(tensors: list[Any], q: float, r: float) -> Candidate:
     """One step from (particles, log_weights, y, A, C)."""
-    batched = jax.vmap(_one_filter, (0, 0, 0, 0, None, None, None, None))
+    batched: Any = jax.vmap(_one_filter, (0, 0, 0, 0, None, None, None, None))
 
     def run(key: Any, x: Any, *rest: Any) -> Any:
         return batched(jax.random.split(key, len(x)), x, *rest, q, r)[:2]
@@ -41,13 +43,17 @@ def stepper(tensors: list[Any], q: float, r: float) -> Candidate:
     return candidate(run, tensors, 1)
 
 
-def scanned(step: Callable[..., Any], start: Callable[[Any], Any], tensors: list[Any], count: int) -> Candidate:
+def scanned(
+    step: Callable[..., Any], start: Callable[[Any], Any], tensors: list[Any], count: int
+) -> Candidate:
     """A batch of series (y, A, C), where step(key, state, y, A, C) gives (state, likelihood)."""
 
     def one(key: Any, y: Any, A: Any, C: Any) -> Any:
         keys = jax.random.split(key, len(y) + 1)
         first = start(jax.random.normal(keys[0], (count, len(A))))
-        return jax.lax.scan(lambda state, row: step(row[0], state, row[1], A, C), first, (keys[1:], y))[1].sum()
+        return jax.lax.scan(
+            lambda state, row: step(row[0], state, row[1], A, C), first, (keys[1:], y)
+        )[1].sum()
 
     def run(key: Any, y: Any, A: Any, C: Any) -> Any:
         return jax.vmap(one, (0, 0, None, None))(jax.random.split(key, len(y)), y, A, C)

@@ -9,9 +9,16 @@ from torch.nn import functional
 
 
 def step(
-    x: Tensor, log_w: Tensor, y: Tensor, A: Tensor, C: Tensor, q: float, r: float, search: bool = True
+    x: Tensor,
+    log_w: Tensor,
+    y: Tensor,
+    A: Tensor,
+    C: Tensor,
+    q: float,
+    r: float,
+    search: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """One step on `[B, P, D]`. Ancestors come from a search, or from a scatter and a running sum."""
+    """One step on `[B, P, D]`. Ancestors come from a search, or a scatter and a running sum."""
     filters, count, size = x.shape
     moved = x @ A.T + q * torch.randn_like(x)
     misfit = (y[:, None] - moved @ C.T).square().sum(-1)

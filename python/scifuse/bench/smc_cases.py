@@ -31,7 +31,11 @@ class StepCase:
 
     @property
     def targets(self) -> dict[str, float | None]:
-        return {"smc.step": self.target, "module, key": self.target, "module, torch's stream": self.torch_stream_target}
+        return {
+            "smc.step": self.target,
+            "module, key": self.target,
+            "module, torch's stream": self.torch_stream_target,
+        }
 
     def candidates(self) -> tuple[Candidates, Candidates]:
         """Ours and the baselines."""
@@ -51,7 +55,9 @@ class StepCase:
 
         inputs = [x, log_w, y, module.A, module.C]
         if self.device == "cpu":
-            plain = {"eager": functools.partial(plain_torch.step, x, log_w, y, module.A, module.C, q, r)}
+            plain = {
+                "eager": functools.partial(plain_torch.step, x, log_w, y, module.A, module.C, q, r)
+            }
             return timed(ours, self.clock), timed(dict(plain), self.clock)
         baselines = _compiled_steps((*inputs, q, r), self.clock)
         return timed(ours, self.clock), baselines | self._jax(inputs, q, r)
@@ -86,15 +92,21 @@ class SeriesCase:
         module = ParticleFilterStep(4, 2, self.particles).to(self.device)
         A, C, q, r = module.A, module.C, float(module.process_noise), float(module.obs_noise)
         eye = torch.eye(4, device=self.device)
-        model = smc.LinearGaussian(A=A, C=C, Q=q**2 * eye, R=r**2 * eye[:2, :2], initial_mean=0 * eye[0], initial_cov=eye)
+        model = smc.LinearGaussian(
+            A=A, C=C, Q=q**2 * eye, R=r**2 * eye[:2, :2], initial_mean=0 * eye[0], initial_cov=eye
+        )
         states = [torch.randn(self.filters, 4, device=self.device)]
         while len(states) < self.length:
             states.append(states[-1] @ A.T + q * torch.randn_like(states[-1]))
         y = torch.stack(states, 1) @ C.T
         y += r * torch.randn_like(y)
 
-        run = functools.partial(smc.filter, model, y, num_particles=self.particles, key=1, ess_threshold=1)
-        ours = {keep: Candidate(functools.partial(run, keep=keep), self.length) for keep in self.targets}
+        run = functools.partial(
+            smc.filter, model, y, num_particles=self.particles, key=1, ess_threshold=1
+        )
+        ours = {
+            keep: Candidate(functools.partial(run, keep=keep), self.length) for keep in self.targets
+        }
         return ours, self._baselines(y, A, C, q, r)
 
     def _baselines(self, y: Any, A: Any, C: Any, q: float, r: float) -> Candidates:
@@ -128,7 +140,13 @@ def _compiled_steps(arguments: tuple[Any, ...], clock: str) -> Candidates:
     filters, count = arguments[1].shape
     options = {"split_reductions": filters == 1 or count <= 8192}
     ways = {"compiled, search": True, "compiled, scatter": False}
-    return timed({name: compiled(plain_torch.step, *arguments, way, **options) for name, way in ways.items()}, clock)
+    return timed(
+        {
+            name: compiled(plain_torch.step, *arguments, way, **options)
+            for name, way in ways.items()
+        },
+        clock,
+    )
 
 
 def _has_jax(device: str) -> bool:

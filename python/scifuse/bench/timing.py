@@ -64,8 +64,13 @@ def microseconds(candidates: Candidates, seconds: float) -> dict[str, float]:
 
 
 def compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[[], Any]:
-    return functools.partial(torch.compile(function, dynamic=False, fullgraph=True, options=options), *arguments)
+    return functools.partial(
+        torch.compile(function, dynamic=False, fullgraph=True, options=options), *arguments
+    )
 
 
 def timed(calls: dict[str, Callable[[], Any]], clock: str) -> Candidates:
-    return {name: as_graph(call) if clock == "graph" else Candidate(call) for name, call in calls.items()}
+    return {
+        name: as_graph(call) if clock == "graph" else Candidate(call)
+        for name, call in calls.items()
+    }

@@ -91,7 +91,9 @@ def outer_product_mean(
     )
     if mask is not None:
         mask = numpy_adapter.as_array("mask", mask)
-        mask = numpy_adapter.exported(numpy_adapter.cast(mask, float) if mask.dtype.kind == "u" else mask)
+        mask = numpy_adapter.exported(
+            numpy_adapter.cast(mask, float) if mask.dtype.kind == "u" else mask
+        )
     options = (convention, norm_eps, count_eps, None, False, None, None)
     return numpy_adapter.imported(
         _core.outer_product_mean(numpy_adapter.HOST, msa, mask, tuple(exported), *options)

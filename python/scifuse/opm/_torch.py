@@ -82,7 +82,12 @@ def _as_tensors(values: tuple[Any, ...]) -> list[Any]:
 
 
 def outer_product_mean(
-    msa: Any, mask: Any, weights: tuple[Any, ...], convention: str, norm_eps: float, count_eps: float
+    msa: Any,
+    mask: Any,
+    weights: tuple[Any, ...],
+    convention: str,
+    norm_eps: float,
+    count_eps: float,
 ) -> Any:
     tensors: Any = (msa, mask, *weights)
     direct = torch_adapter.can_skip_dispatcher(tensors)

@@ -15,9 +15,9 @@ from scifuse.smc._linear_gaussian import LinearGaussian
 
 
 class Backend:
-    """Its `step`, `resample` and `filter` take the arguments of `_core`'s, less the first."""
+    """Its `step`, `resample` and `filter` take the arguments of `_core`'s, less the host."""
 
-    step: Any = functools.partial(_core.smc_step, numpy_adapter.HOST)
+    step: Any = staticmethod(lambda *groups: _core.smc_step(numpy_adapter.HOST, *groups, False))
     resample: Any = functools.partial(_core.smc_resample, numpy_adapter.HOST)
     filter: Any = functools.partial(_core.smc_filter, numpy_adapter.HOST)
 
@@ -58,7 +58,9 @@ def on_torch() -> Any:
     return sys.modules["scifuse.smc._torch"]
 
 
-def choose(values: Iterable[Any], inputs: Iterable[Input | None], device: Any, dtype: Any) -> Backend:
+def choose(
+    values: Iterable[Any], inputs: Iterable[Input | None], device: Any, dtype: Any
+) -> Backend:
     """torch's if any of `values` is a tensor. `inputs` decide the type, unless `dtype` does."""
     like = first_tensor(values)
     if like is None:

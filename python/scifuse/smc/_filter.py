@@ -15,10 +15,17 @@ from scifuse.smc._inputs import Input, integer, read, text
 from scifuse.smc._linear_gaussian import NAMES, LinearGaussian, check_model
 from scifuse.smc._result import OUTPUTS, FilterResult, History
 
+# The options that a continued run inherits.
 _DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("key", "replicates", "device", "dtype")),
-    **{"scheme": "systematic", "ess_threshold": 0.5, "keep": "summaries"},
-    **{"first_filter": 0, "common_noise": False},
+    "key": None,
+    "scheme": "systematic",
+    "ess_threshold": 0.5,
+    "keep": "summaries",
+    "replicates": None,
+    "first_filter": 0,
+    "common_noise": False,
+    "device": None,
+    "dtype": None,
 }
 # Covariances and quantiles see about this many numbers of the history at a time.
 _PIECE = 1 << 22
@@ -72,19 +79,30 @@ def filter(
     check_model(model)
     if start is not None and not isinstance(start, FilterResult):
         raise TypeError(f"start is a {type(start).__name__}; expected the result of smc.filter")
-    given = {
-        **{"key": key, "replicates": replicates, "device": device, "dtype": dtype, "scheme": scheme},
-        **{"ess_threshold": ess_threshold, "keep": keep},
-        **{"first_filter": first_filter, "common_noise": common_noise},
-    }
+    given = (
+        key,
+        scheme,
+        ess_threshold,
+        keep,
+        replicates,
+        first_filter,
+        common_noise,
+        device,
+        dtype,
+    )
     inherited = _DEFAULTS if start is None else start._settings
-    settings = inherited | {name: value for name, value in given.items() if value is not None}
+    settings = {
+        name: inherited[name] if value is None else value
+        for name, value in zip(_DEFAULTS, given, strict=True)
+    }
     series = _as_series("observations", observations, model.C, -2, "O")
     controls = None if inputs is None else _as_series("inputs", inputs, model.B, -1, "U")
 
     earlier = None if start is None else start._start()
     values = (observations, inputs, earlier and earlier[0].array, *model._arrays, settings["key"])
-    backend = choose(values, (series, controls, *model._inputs), settings["device"], settings["dtype"])
+    backend = choose(
+        values, (series, controls, *model._inputs), settings["device"], settings["dtype"]
+    )
     key_array, number = backend.key(settings["key"])
     settings["key"] = number if key_array is None else key_array
     settings["dtype"] = backend.real
@@ -92,11 +110,13 @@ def filter(
     levels = None if quantiles is None else _levels(quantiles)
 
     run = _Run(model, backend, settings, count, (key_array, number))
-    with _progress_bar(series.array.shape[-2]) if progress else contextlib.nullcontext() as run.progress:
+    t = 0 if start is None else start.t
+    bar = _progress_bar(series.array.shape[-2]) if progress else contextlib.nullcontext()
+    with bar as run.progress:
         if covariance or levels is not None:
-            result = _with_statistics(run, series, controls, start, bool(covariance), levels)
+            result = _with_statistics(run, series, controls, earlier, t, bool(covariance), levels)
         else:
-            result = run(series, controls, earlier, 0 if start is None else start.t, settings["keep"])
+            result = run(series, controls, earlier, t, settings["keep"])
     if backend.is_capturing():  # so that each replay of the graph refreshes them
         _ = result.log_weights, result.history
     return result
@@ -107,21 +127,46 @@ class _Run:
 
     progress: Callable[[int], Any] | None
 
-    def __init__(self, model: LinearGaussian, backend: Backend, settings: dict[str, Any], count: int, key: tuple[Any, int]) -> None:
-        self.model, self.backend, self.settings, self.count, self.key = model, backend, settings, count, key
+    def __init__(
+        self,
+        model: LinearGaussian,
+        backend: Backend,
+        settings: dict[str, Any],
+        count: int,
+        key: tuple[Any, int],
+    ) -> None:
+        self.model, self.backend, self.settings, self.count, self.key = (
+            model,
+            backend,
+            settings,
+            count,
+            key,
+        )
         if not isinstance(settings["ess_threshold"], int | float | numbers.Real):
             raise TypeError(f"ess_threshold is {settings['ess_threshold']!r}; expected a number")
 
-    def __call__(self, series: Input, controls: Input | None, earlier: list[Input] | None, t: int, keep: str) -> FilterResult:
+    def __call__(
+        self, series: Input, controls: Input | None, earlier: list[Input] | None, t: int, keep: str
+    ) -> FilterResult:
         model, settings, put = self.model, self.settings, self.backend.put
-        start = earlier and (put(earlier[0]), put(earlier[1]), put(earlier[2], "float64"), put(earlier[3], "int64"))
+        start = earlier and (
+            put(earlier[0]),
+            put(earlier[1]),
+            put(earlier[2], "float64"),
+            put(earlier[3], "int64"),
+        )
         replicates = None if start else settings["replicates"]
         outputs = self.backend.filter(
             (put(series), put(controls)),
             self.backend.parameters(model),
             start,
             self.key[0],
-            (self.key[1], integer("t", t), integer("first_filter", settings["first_filter"]), bool(settings["common_noise"])),
+            (
+                self.key[1],
+                integer("t", t),
+                integer("first_filter", settings["first_filter"]),
+                bool(settings["common_noise"]),
+            ),
             sum([1 << NAMES.index(name) for name in set(model.time_varying)]),
             bool(model.starts_before_data),
             self.count,
@@ -131,7 +176,9 @@ class _Run:
             text("keep", keep),
             self.progress,
         )
-        return FilterResult(dict(zip(OUTPUTS, outputs, strict=False)), settings, t + series.array.shape[-2])
+        return FilterResult(
+            dict(zip(OUTPUTS, outputs, strict=False)), settings, t + series.array.shape[-2]
+        )
 
 
 def _as_series(name: str, value: Any, matrix: Any, axis: int, letter: str) -> Input:
@@ -143,19 +190,21 @@ def _as_series(name: str, value: Any, matrix: Any, axis: int, letter: str) -> In
         return given._replace(array=given.array.reshape(math.prod(shape), 1))
     if len(shape) < 2:
         raise ValueError(
-            f"{name} has shape {shape}, which could be one row, {(1, *shape)}, or a series of single "
-            f"values, {(*shape, 1)}; expected [..., T, {letter}] with {letter} = {size}"
+            f"{name} has shape {shape}, which could be one row, {(1, *shape)}, or a series of "
+            f"single values, {(*shape, 1)}; expected [..., T, {letter}] with {letter} = {size}"
         )
     if size == 1 and shape[-1] != 1 and matrix is not None:
         raise ValueError(
-            f"{name} has shape {shape}, which could be {shape[-2]} rows of {shape[-1]} components, or "
-            f"series of {shape[-1]} single values; the model has {letter} = 1, so for those pass "
-            f"{name}[..., None], of shape {(*shape, 1)}"
+            f"{name} has shape {shape}, which could be {shape[-2]} rows of {shape[-1]} components, "
+            f"or series of {shape[-1]} single values; the model has {letter} = 1, so for those "
+            f"pass {name}[..., None], of shape {(*shape, 1)}"
         )
     return given
 
 
-def _particle_count(num_particles: Any, earlier: list[Input] | None, replicates: Any, earlier_replicates: Any) -> int:
+def _particle_count(
+    num_particles: Any, earlier: list[Input] | None, replicates: Any, earlier_replicates: Any
+) -> int:
     if earlier is None:
         if num_particles is None:
             raise TypeError("num_particles is required, unless there is a start")
@@ -183,11 +232,17 @@ def _progress_bar(length: int) -> Iterator[Callable[[int], Any]]:
         yield bar.update
 
 
-def _with_statistics(run: _Run, series: Input, controls: Input | None, start: FilterResult | None,
-                     covariance: bool, levels: list[float] | None) -> FilterResult:
+def _with_statistics(
+    run: _Run,
+    series: Input,
+    controls: Input | None,
+    earlier: list[Input] | None,
+    t: int,
+    covariance: bool,
+    levels: list[float] | None,
+) -> FilterResult:
     """Unless the history is kept anyway, the series runs in pieces, and only one piece's is."""
     keep, length = run.settings["keep"], series.array.shape[-2]
-    earlier, t = (None, 0) if start is None else (start._start(), start.t)
     kept = OUTPUTS[5:9] if keep == "summaries" else ()
     parts: dict[str, list[Any]] = {name: [] for name in kept}
 
@@ -215,7 +270,9 @@ def _with_statistics(run: _Run, series: Input, controls: Input | None, start: Fi
             run(series, controls, earlier, t, keep)  # which names the fault
         begin, end = 0, 1
         while begin < max(length, 1):
-            result = run(rows(series, begin, end), rows(controls, begin, end), earlier, t + begin, "history")
+            result = run(
+                rows(series, begin, end), rows(controls, begin, end), earlier, t + begin, "history"
+            )
             add(result._history())  # type: ignore[arg-type]
             for name in kept:
                 parts[name].append(fetch(result._outputs[name]))

@@ -15,7 +15,9 @@ REALS = ("float32", "float64")
 class Input(NamedTuple):
     name: str
     array: Any  # NumPy's or torch's
-    declared: str | None  # its floating type; None for integers and plain Python, which never decide
+    declared: (
+        str | None
+    )  # its floating type; None for integers and plain Python, which never decide
 
 
 def read(name: str, value: Any) -> Input:
@@ -28,7 +30,7 @@ def read(name: str, value: Any) -> Input:
 
 
 def real_type(inputs: Iterable[Input | None], dtype: Any, widen: bool = False) -> str:
-    """float64, unless `dtype` or every floating array says float32. `widen` admits 16-bit arrays."""
+    """float64, unless `dtype` or every floating array says float32. `widen` admits 16 bits."""
     if dtype is not None:
         chosen = dtype.__name__ if isinstance(dtype, type) else type_name(dtype)
         chosen = "float64" if chosen == "float" else chosen
@@ -43,7 +45,9 @@ def real_type(inputs: Iterable[Input | None], dtype: Any, widen: bool = False) -
         elif declared == "float32" or (declared and widen):
             single = True
         elif given and declared:
-            raise TypeError(f"{given.name} has type {declared}; expected float32 or float64, or `dtype=`")
+            raise TypeError(
+                f"{given.name} has type {declared}; expected float32 or float64, or `dtype=`"
+            )
     return "float32" if single and not double else "float64"
 
 

@@ -62,10 +62,14 @@ class LinearGaussian:
     _converted: dict[Any, Any] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        varying = (self.time_varying,) if isinstance(self.time_varying, str) else tuple(self.time_varying)
+        varying = (
+            (self.time_varying,) if isinstance(self.time_varying, str) else tuple(self.time_varying)
+        )
         for name in varying:
             if name not in NAMES[:7] or getattr(self, name) is None:
-                raise ValueError(f"time_varying names {name!r}; expected those given of {NAMES[:7]}")
+                raise ValueError(
+                    f"time_varying names {name!r}; expected those given of {NAMES[:7]}"
+                )
         inputs: list[Input | None] = []
         for name, rank in RANKS.items():
             value = getattr(self, name)
@@ -75,7 +79,8 @@ class LinearGaussian:
             _, array, declared = read(name, value)
             if name in varying and array.ndim <= rank:
                 raise ValueError(
-                    f"{name} has shape {tuple(array.shape)}; expected an axis of time before its own {rank}"
+                    f"{name} has shape {tuple(array.shape)}; "
+                    f"expected an axis of time before its own {rank}"
                 )
             if array.ndim == 0:
                 array = array.reshape((1,) * rank)
@@ -106,7 +111,9 @@ class LinearGaussian:
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the public fields, and the types that they were given in."""
-        public = {name: getattr(self, name) for name in (*NAMES, "time_varying", "starts_before_data")}
+        public = {
+            name: getattr(self, name) for name in (*NAMES, "time_varying", "starts_before_data")
+        }
         return {"fields": public, "declared": [given and given.declared for given in self._inputs]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -118,7 +125,9 @@ class LinearGaussian:
 
 
 def _declared_as(inputs: tuple[Any, ...], originals: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(a and a._replace(declared=b.declared) for a, b in zip(inputs, originals, strict=True))
+    return tuple(
+        a and a._replace(declared=b.declared) for a, b in zip(inputs, originals, strict=True)
+    )
 
 
 def check_model(model: Any) -> None:

@@ -23,7 +23,9 @@ def _batch(tensors: Any, ranks: Any) -> Any:
 
 
 def _run_step(*flat: Any) -> tuple[Tensor, ...]:
-    outputs = _core.smc_step(host(flat[0]), flat[:4], flat[4:11], flat[11:14], flat[14:18], *flat[18:])
+    outputs = _core.smc_step(
+        host(flat[0]), flat[:4], flat[4:11], flat[11:14], flat[14:18], flat[18:22], flat[22]
+    )
     return tuple(outputs[0].new_empty(0) if output is None else output for output in outputs)
 
 
@@ -49,22 +51,26 @@ _step = define(
 torch.library.register_autograd(_step, _gradients.step, setup_context=_gradients.save_step)
 
 
-def step(data: Any, arrays: Any, draws: Any, random: Any, *options: Any) -> Any:
+def step(data: Any, arrays: Any, draws: Any, random: Any, options: Any) -> Any:
     tensors = data + arrays + draws
     if can_skip_dispatcher(tensors):
-        return _core.smc_step(host(data[0]), data, arrays, draws, random, *options)
-    return _step(*data, *arrays[:7], *draws, *random, *options[:-1], needs_gradient(tensors))
+        return _core.smc_step(host(data[0]), data, arrays, draws, random, options, False)
+    return _step(*data, *arrays[:7], *draws, *random, *options, needs_gradient(tensors))
 
 
 def _run_resample(log_weights: Tensor, uniform: Any, key_array: Any, *rest: Any) -> Any:
-    return _core.smc_resample(host(log_weights), log_weights, uniform, key_array, rest[:4], *rest[4:])
+    return _core.smc_resample(
+        host(log_weights), log_weights, uniform, key_array, rest[:4], *rest[4:]
+    )
 
 
 def _fake_resample(log_weights: Tensor, uniform: Any, *rest: Any) -> tuple[Tensor, Tensor]:
     scheme, count = rest[-2:]
     batch = _batch((log_weights, uniform), (1, int(scheme != "systematic")))
     slots = (*batch, log_weights.shape[-1] if count is None else count)
-    return log_weights.new_empty(slots, dtype=torch.int32), log_weights.new_empty(batch, dtype=torch.float64)
+    return log_weights.new_empty(slots, dtype=torch.int32), log_weights.new_empty(
+        batch, dtype=torch.float64
+    )
 
 
 _resample = define(
@@ -73,7 +79,9 @@ _resample = define(
     _run_resample,
     _fake_resample,
 )
-torch.library.register_autograd(_resample, _gradients.resample, setup_context=_gradients.save_resample)
+torch.library.register_autograd(
+    _resample, _gradients.resample, setup_context=_gradients.save_resample
+)
 
 
 def resample(log_weights: Tensor, uniform: Any, key_array: Any, random: Any, *options: Any) -> Any:
@@ -83,7 +91,9 @@ def resample(log_weights: Tensor, uniform: Any, key_array: Any, random: Any, *op
 
 def _run_filter(*flat: Any, progress: Any = None) -> Any:
     start = None if flat[11] is None else flat[11:15]
-    return _core.smc_filter(host(flat[0]), flat[:2], flat[2:11], start, flat[15], flat[16:20], *flat[20:], progress)
+    return _core.smc_filter(
+        host(flat[0]), flat[:2], flat[2:11], start, flat[15], flat[16:20], *flat[20:], progress
+    )
 
 
 def _fake_filter(*flat: Any) -> list[Tensor]:
@@ -91,7 +101,10 @@ def _fake_filter(*flat: Any) -> list[Tensor]:
     y, particles = flat[0], flat[11]
     ranks = [rank + (varying >> k & 1) for k, rank in enumerate(RANKS.values())]
     used = flat if particles is None else (*flat[:9], None, None, *flat[11:])
-    batch = (*([] if replicates is None else [replicates]), *_batch(used, (2, 2, *ranks, 2, 1, 0, 0)))
+    batch = (
+        *([] if replicates is None else [replicates]),
+        *_batch(used, (2, 2, *ranks, 2, 1, 0, 0)),
+    )
     T, P, D = y.shape[-2], count if particles is None else particles.shape[-2], flat[3].shape[-1]
     real, wide = y.dtype, torch.float64
     outputs = [((P, D), real), ((P,), real), ((), wide), ((), wide), ((), torch.int64)]

@@ -9,7 +9,7 @@ from scifuse.smc._inputs import integer, read, text
 
 
 class ResampleResult(NamedTuple):
-    """A row whose weights are all zero, or invalid, has its own indices and a total of -inf or NaN."""
+    """A row of zero or invalid weights has its own indices, and a total of -inf or NaN."""
 
     ancestors: Any  # [..., n], int32
     log_total: Any  # [...], float64: the logarithm of the weights' sum
@@ -54,5 +54,7 @@ def resample(
     key_array, key = backend.key(key)
     random = (key, integer("t", t), integer("first_filter", first_filter), bool(common_noise))
     count = None if num_samples is None else integer("num_samples", num_samples)
-    ancestors, total = backend.resample(backend.put(weights), draws, key_array, random, text("scheme", scheme), count)
+    ancestors, total = backend.resample(
+        backend.put(weights), draws, key_array, random, text("scheme", scheme), count
+    )
     return ResampleResult(fetch(ancestors), fetch(total))

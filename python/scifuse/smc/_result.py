@@ -65,7 +65,9 @@ class FilterResult:
     def sample(self, n: int, *, key: Any = None) -> Any:
         """`[..., n, D]`: independent, unweighted draws from the last particles."""
         device = self._settings["device"]
-        chosen = resample(self.log_weights, key=key, scheme="multinomial", num_samples=n, device=device)
+        chosen = resample(
+            self.log_weights, key=key, scheme="multinomial", num_samples=n, device=device
+        )
         particles = read("particles", self.particles).array
         # A failed filter's slots are their own ancestors, and there may be more than particles.
         index = chosen.ancestors.clip(max=particles.shape[-2] - 1)
@@ -87,7 +89,9 @@ class FilterResult:
     def _history(self) -> History | None:
         if "all_particles" not in self._outputs:
             return None
-        particles, log_weights, ancestors, totals = (fetch(self._outputs.pop(name)) for name in OUTPUTS[9:])
+        particles, log_weights, ancestors, totals = (
+            fetch(self._outputs.pop(name)) for name in OUTPUTS[9:]
+        )
         log_weights -= totals[..., None]
         return History(particles, log_weights, ancestors)
 
@@ -96,13 +100,20 @@ class FilterResult:
         found = [
             read(f"start.{name}", self.__dict__[name])
             if name in self.__dict__
-            else Input(name, self._outputs["raw_log_weights" if name == "log_weights" else name], None)
+            else Input(
+                name, self._outputs["raw_log_weights" if name == "log_weights" else name], None
+            )
             for name in ("particles", "log_weights", "log_likelihood", "failed_at")
         ]
         if "log_weights" in self.__dict__:
             raw, shown = self._fetch("raw_log_weights"), found[1].array
             xp = library_of(raw).xp
-            if library_of(shown).xp is xp and (shown.shape, shown.device) == (raw.shape, raw.device):
+            if library_of(shown).xp is xp and (shown.shape, shown.device) == (
+                raw.shape,
+                raw.device,
+            ):
                 edited = shown + xp.nan_to_num(self._fetch("log_total"))[..., None]
-                found[1] = found[1]._replace(array=xp.where(shown == self._normalised(), raw, edited))
+                found[1] = found[1]._replace(
+                    array=xp.where(shown == self._normalised(), raw, edited)
+                )
         return found

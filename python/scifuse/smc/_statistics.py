@@ -1,4 +1,4 @@
-"""Covariances and quantiles of weighted particles, by the array library's own products and sorts."""
+"""Covariances and quantiles of weighted particles, by the array library's products and sorts."""
 
 from typing import Any
 
@@ -26,6 +26,10 @@ def quantiles(particles: Any, log_weights: Any, levels: list[float]) -> Any:
     weights = library.astype(xp.nan_to_num(xp.exp(log_weights)) * 2.0**60, xp.int64)
     cumulative = library.take_along(weights[..., None, :], order, -1).cumsum(-1)
     total = cumulative[..., -1:]
-    marks = [library.astype(library.astype(total, xp.float64) * level, xp.int64) for level in levels]
-    ranks = xp.stack([(cumulative < xp.minimum(mark.clip(min=1), total)).sum(-1) for mark in marks], -1)
+    marks = [
+        library.astype(library.astype(total, xp.float64) * level, xp.int64) for level in levels
+    ]
+    ranks = xp.stack(
+        [(cumulative < xp.minimum(mark.clip(min=1), total)).sum(-1) for mark in marks], -1
+    )
     return library.take_along(columns, library.take_along(order, ranks, -1), -1).swapaxes(-1, -2)

@@ -51,7 +51,11 @@ def step(
     """
     check_model(model)
     if t is None and (key is not None or model.time_varying):
-        why = "every step would draw the same noise" if key is not None else "the model's row is unknown"
+        why = (
+            "every step would draw the same noise"
+            if key is not None
+            else "the model's row is unknown"
+        )
         raise ValueError(f"t is required with a key or a time-varying model, or {why}")
     time = 0 if t is None else integer("t", t)
     predict = t is None or time > 0 or bool(model.starts_before_data)
@@ -59,12 +63,14 @@ def step(
         model = model._at(time)
 
     random = (time, integer("first_filter", first_filter), bool(common_noise))
-    options = (1.0, 1.0, predict, True, False)
+    options = (1.0, 1.0, predict, True)
     if model._tensor_type is not None and device is None and dtype is None and inputs is None:
         # Tensors that need no conversion are the usual case, where every microsecond counts.
         ready = (particles, log_weights, observation)
         if on_torch().agree(ready, model._tensor_type) and observation.ndim:
-            return StepResult(*on_torch().step((*ready, None), model._arrays, key, random, options)[:3])
+            return StepResult(
+                *on_torch().step((*ready, None), model._arrays, key, random, options)[:3]
+            )
 
     data = (
         read("particles", particles),
@@ -81,7 +87,7 @@ def step(
         backend.parameters(model),
         (None, None, key_array),
         (key, *random),
-        *options,
+        options,
     )
     return StepResult(fetch(outputs[0]), fetch(outputs[1]), fetch(outputs[2]))
 

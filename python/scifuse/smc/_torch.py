@@ -20,7 +20,9 @@ class TorchBackend(Backend):
     resample = staticmethod(_operators.resample)
     filter = staticmethod(_operators.filter)
 
-    def __init__(self, like: Tensor, inputs: Iterable[Input | None], device: Any, dtype: Any) -> None:
+    def __init__(
+        self, like: Tensor, inputs: Iterable[Input | None], device: Any, dtype: Any
+    ) -> None:
         self.real = real_type(inputs, dtype, torch_adapter.autocast_type(like) is not None)
         self.device = device
         self.home = like.device if device is None else torch.device(device)
@@ -53,7 +55,9 @@ class TorchBackend(Backend):
         return (array if array is None or self.device is None else array.to(self.home)), number
 
     def is_capturing(self) -> bool:
-        return self.home.type == "cuda" and (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing())
+        return self.home.type == "cuda" and (
+            torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
+        )
 
 
 def key_on(device: torch.device, key: Any) -> tuple[Any, int]:
@@ -64,20 +68,20 @@ def key_on(device: torch.device, key: Any) -> tuple[Any, int]:
 def step(data: Any, arrays: Any, key: Any, random: Any, options: Any) -> Any:
     """For tensors that `agree`."""
     key_array, key = split_key(key) if key is not None else key_on(data[0].device, None)
-    return _operators.step(data, arrays, (None, None, key_array), (key, *random), *options)
+    return _operators.step(data, arrays, (None, None, key_array), (key, *random), options)
 
 
 def agree(values: tuple[Any, ...], dtype: Any) -> bool:
     """Whether all are tensors of this type, and the kernels take it."""
     for value in values:
-        if not isinstance(value, Tensor) or value.dtype is not dtype:
+        if (
+            type(value) is not Tensor and not isinstance(value, Tensor)
+        ) or value.dtype is not dtype:
             return False
     return dtype in _REALS
 
 
 def as_tensors(names: tuple[str, ...], values: tuple[Any, ...], like: Tensor) -> tuple[Any, ...]:
-    if agree(values, like.dtype):
-        return values
     inputs = [read(name, value) for name, value in zip(names, values, strict=True)]
     backend = TorchBackend(like, inputs, None, None)
     return tuple([backend.put(given) for given in inputs])

@@ -17,15 +17,17 @@ namespace {
 
 template <class T, auto Routine>
 void multiply(const Gemm& g) {
-  const auto order = [](const Matrix& matrix) { return matrix.transposed ? CblasTrans : CblasNoTrans; };
+  const auto order = [](const Matrix& matrix) {
+    return matrix.transposed ? CblasTrans : CblasNoTrans;
+  };
   for (int64_t item = 0; item < g.batch; ++item) {
     const auto data = [&](const Matrix& matrix) {
       return static_cast<const T*>(matrix.data) + item * matrix.batch_stride;
     };
     Routine(CblasRowMajor, order(g.A), order(g.B), static_cast<blasint>(g.m),
             static_cast<blasint>(g.n), static_cast<blasint>(g.k), 1, data(g.A),
-            static_cast<blasint>(g.A.pitch), data(g.B), static_cast<blasint>(g.B.pitch), g.accumulate ? 1 : 0,
-            const_cast<T*>(data(g.C)), static_cast<blasint>(g.C.pitch));
+            static_cast<blasint>(g.A.pitch), data(g.B), static_cast<blasint>(g.B.pitch),
+            g.accumulate ? 1 : 0, const_cast<T*>(data(g.C)), static_cast<blasint>(g.C.pitch));
   }
 }
 

@@ -83,7 +83,12 @@ void project_cells(const Call& call, const Problem& p, Side which, int item, int
 
   Real* projected = scratch + int64_t{kCellsPerTask} * c;
   const DType type = call.types.operand;
-  cpu_gemm({count, H, c, {scratch, type, c}, {p.weights.weight[index], type, c, 0, true}, {projected, type, H}});
+  cpu_gemm({count,
+            H,
+            c,
+            {scratch, type, c},
+            {p.weights.weight[index], type, c, 0, true},
+            {projected, type, H}});
 
   const auto* bias = static_cast<const Real*>(p.weights.bias[index]);
   for (int k = 0; k < count; ++k, projected += H) {

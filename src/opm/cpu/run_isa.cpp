@@ -14,7 +14,8 @@ void pack(const PackJob& job, int threads) {
   parallel_for(job.size[0], threads, [&](int64_t x, int) {
     for (int64_t y = 0; y < job.size[1]; ++y) {
       cpu::load_row(static_cast<Real*>(job.to) + (x * job.size[1] + y) * job.size[2], job.from,
-                    job.from_type, x * job.stride[0] + y * job.stride[1], job.stride[2], job.size[2]);
+                    job.from_type, x * job.stride[0] + y * job.stride[1], job.stride[2],
+                    job.size[2]);
     }
   });
 }
@@ -63,20 +64,27 @@ void general_block(const Call& call, const Problem& p, const Unfinished& block, 
   }
 }
 
-// Folds W into the block's rows of a, as [i, (s, k), c]. Each row of the result is then b times that.
+// Folds W into the block's rows of a, as [i, (s, k), c]. Each row of the result is then b times
+// that.
 template <class Real>
 void shallow_block(const Call& call, const Problem& p, const Unfinished& block, void* folded) {
   const DType type = call.types.operand;
   const int64_t H = p.hidden, c_z = p.pair_channels, inner = p.depth * H;
   const Projected &a = p.side[0], &b = p.side[1];
   cpu_gemm(count_product(call, block));
-  cpu_gemm({int64_t{block.rows} * p.depth, H * c_z, H,
+  cpu_gemm({int64_t{block.rows} * p.depth,
+            H * c_z,
+            H,
             Matrix{a.values, type, H}.shifted(a.offset(block.first_item, 0, block.first_row)),
-            {p.weights.out_weight, type, H * c_z}, {folded, type, H * c_z}});
+            {p.weights.out_weight, type, H * c_z},
+            {folded, type, H * c_z}});
   for (int row = 0; row < block.rows; ++row) {
-    cpu_gemm({block.columns, c_z, inner,
+    cpu_gemm({block.columns,
+              c_z,
+              inner,
               Matrix{b.values, type, inner}.shifted(b.offset(block.first_item, 0, 0)),
-              Matrix{folded, type, c_z}.shifted(row * inner * c_z), {block.products, type, c_z}});
+              Matrix{folded, type, c_z}.shifted(row * inner * c_z),
+              {block.products, type, c_z}});
     finish_row(p, block, row, static_cast<const Real*>(block.products));
   }
 }

@@ -26,7 +26,8 @@ __global__ void finish(const __grid_constant__ Problem p, const Unfinished block
 }  // namespace
 
 void launch_finish(const Queue& queue, const Problem& p, const Unfinished& block) {
-  const int64_t pieces = int64_t{block.items} * block.rows * block.pitch * p.padded_pair_channels / 8;
+  const int64_t pieces =
+      int64_t{block.items} * block.rows * block.pitch * p.padded_pair_channels / 8;
   with_floating(p.result_type, [&]<class T>() {
     cuda::launch<finish<T>>(queue, {ceil_div(pieces, kThreads), kThreads}, p, block);
   });

@@ -1,14 +1,16 @@
-// The deep outer-product mean on Hopper, in one persistent kernel that never stores the outer product.
+// The deep outer-product mean on Hopper, in one persistent kernel that never stores the outer
+// product.
 //
 // A block owns a tile of 16 x 8 pairs, and a cluster of two blocks two tiles along i, which share
 // every load of b and W by multicast. For each quarter of h, each of two consumer warpgroups sums
-// (8 i x 8 h) x (8 j x 32 k) over the depth. A warp then holds that quarter of the outer product for
-// 2 x 8 pairs; it rounds it, turns it through its own 2 KiB of shared memory so that pairs are rows,
-// and multiplies it by W into the pairs' 128 channels, a quarter of k at a time.
+// (8 i x 8 h) x (8 j x 32 k) over the depth. A warp then holds that quarter of the outer product
+// for 2 x 8 pairs; it rounds it, turns it through its own 2 KiB of shared memory so that pairs are
+// rows, and multiplies it by W into the pairs' 128 channels, a quarter of k at a time.
 //
-// Operands arrive in a ring of stages (tiles.cuh), each a slice of a and b or a slice of W. A stage's
-// `full` barrier counts bytes; its `empty` barrier counts the consumer warps of both blocks. The third
-// warpgroup has one thread that loads, and one warp that sums the next tile's counts into a ring of two.
+// Operands arrive in a ring of stages (tiles.cuh), each a slice of a and b or a slice of W. A
+// stage's `full` barrier counts bytes; its `empty` barrier counts the consumer warps of both
+// blocks. The third warpgroup has one thread that loads, and one warp that sums the next tile's
+// counts into a ring of two.
 #include "opm/cuda/hopper.cuh"
 #include "opm/cuda/kernels.h"
 #include "opm/cuda/result.cuh"
@@ -56,9 +58,13 @@ struct Shared {
   Ring<2> counts;
 };
 
-SCIFUSE_INLINE int cluster_rows(const Problem& p) { return p.side[0].padded / (kClusterTiles * kTileRows); }
+SCIFUSE_INLINE int cluster_rows(const Problem& p) {
+  return p.side[0].padded / (kClusterTiles * kTileRows);
+}
 SCIFUSE_INLINE int tile_columns(const Problem& p) { return p.side[1].padded / kTileColumns; }
-SCIFUSE_INLINE int cluster_tiles(const Problem& p) { return p.items * cluster_rows(p) * tile_columns(p); }
+SCIFUSE_INLINE int cluster_tiles(const Problem& p) {
+  return p.items * cluster_rows(p) * tile_columns(p);
+}
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -69,7 +75,8 @@ struct Tile {
 template <class Visit>
 __device__ void for_each_tile(const Problem& p, Visit visit) {
   const int rows = cluster_rows(p), columns = tile_columns(p);
-  for (unsigned index = blockIdx.x / kClusterTiles; index < cluster_tiles(p); index += gridDim.x / kClusterTiles) {
+  for (unsigned index = blockIdx.x / kClusterTiles; index < cluster_tiles(p);
+       index += gridDim.x / kClusterTiles) {
     const int item = index / (rows * columns), in_item = index % (rows * columns);
     const int band = in_item / (kBand * columns) * kBand, in_band = in_item - band * columns;
     const int height = smaller(kBand, rows - band);
@@ -81,7 +88,8 @@ __device__ void for_each_tile(const Problem& p, Visit visit) {
 __device__ void load_operands(const Problem& p, const uint16_t* weight, Shared& shared) {
   Cursor<kStages> cursor;
   // Each block fetches its part of what the cluster shares, for both.
-  const auto fill = [&](const uint16_t* own, int own_size, const uint16_t* common, int common_size) {
+  const auto fill = [&](const uint16_t* own, int own_size, const uint16_t* common,
+                        int common_size) {
     Barrier& full = shared.stages.full[cursor.slot()];
     uint16_t* stage = shared.stage[cursor.slot()];
     shared.stages.empty[cursor.slot()].wait(cursor.phase() ^ 1);
@@ -92,13 +100,16 @@ __device__ void load_operands(const Problem& p, const uint16_t* weight, Shared& 
     ++cursor.count;
   };
   for_each_tile(p, [&](const Tile& tile) {
-    const auto* a = static_cast<const uint16_t*>(p.side[0].values) + a_tile_offset(p, tile.item, tile.row, 0);
+    const auto* a =
+        static_cast<const uint16_t*>(p.side[0].values) + a_tile_offset(p, tile.item, tile.row, 0);
     const uint16_t* w = weight;
     SCIFUSE_NO_UNROLL
     for (int quarter = 0; quarter < kQuarters; ++quarter) {
-      const auto* b = static_cast<const uint16_t*>(p.side[1].values) + b_tile_offset(p, tile.item, tile.column);
+      const auto* b =
+          static_cast<const uint16_t*>(p.side[1].values) + b_tile_offset(p, tile.item, tile.column);
       SCIFUSE_NO_UNROLL
-      for (int k = 0; k < stages_of(p); ++k, a += kStageOfA, b += kStageOfB) fill(a, kStageOfA, b, kStageOfB);
+      for (int k = 0; k < stages_of(p); ++k, a += kStageOfA, b += kStageOfB)
+        fill(a, kStageOfA, b, kStageOfB);
       SCIFUSE_NO_UNROLL
       for (int k = 0; k < kQuarters; ++k, w += kStageOfW) fill(nullptr, 0, w, kStageOfW);
     }
@@ -108,17 +119,21 @@ __device__ void load_operands(const Problem& p, const uint16_t* weight, Shared& 
 // TF32 holds a mask of 0 and 1 exactly, and any other at least as well as the operands do.
 __device__ void count_pairs(const Problem& p, Shared& shared) {
   const int g = quad_index(), t = lane_in_quad();
-  
+
   Cursor<2> cursor;
   for_each_tile(p, [&](const Tile& tile) {
     const auto terms = [&](const Projected& side, int group) {
-      return static_cast<const float*>(side.counts) + terms_offset(p, side, tile.item, group) + 16 * t + 2 * g;
+      return static_cast<const float*>(side.counts) + terms_offset(p, side, tile.item, group) +
+             16 * t + 2 * g;
     };
-    const float *a = terms(p.side[0], tile.row), *b = terms(p.side[1], tile.column / 2) + tile.column % 2;
+    const float *a = terms(p.side[0], tile.row),
+                *b = terms(p.side[1], tile.column / 2) + tile.column % 2;
     float sum[4] = {};
-    // A whole stage is requested at once: with fewer loads in flight this warp holds up the products.
+    // A whole stage is requested at once: with fewer loads in flight this warp holds up the
+    // products.
     SCIFUSE_NO_UNROLL
-    for (int stage = 0; stage < stages_of(p); ++stage, a += 16 * kStageDepth, b += 16 * kStageDepth) {
+    for (int stage = 0; stage < stages_of(p);
+         ++stage, a += 16 * kStageDepth, b += 16 * kStageDepth) {
       constexpr int kLoads = kStageDepth / 4;
       float top[kLoads], bottom[kLoads], column[kLoads];
       SCIFUSE_UNROLL
@@ -176,7 +191,8 @@ class Consumer {
   template <int Pending>
   __device__ void release_stage() {
     cute::warpgroup_wait<Pending>();
-    shared_.stages.empty[(stages_.count - 1 - Pending) % kStages].arrive(lane_index(), lane_index() < kClusterTiles);
+    shared_.stages.empty[(stages_.count - 1 - Pending) % kStages].arrive(
+        lane_index(), lane_index() < kClusterTiles);
   }
 
   __device__ void await_counts() { shared_.counts.full[counts_.slot()].wait(counts_.phase()); }
@@ -206,7 +222,8 @@ class Consumer {
     hopper::pin(outer);
   }
 
-  // Quarter `part` of k, from 8 x 8 blocks of (h, k) to the operand of a product whose rows are pairs.
+  // Quarter `part` of k, from 8 x 8 blocks of (h, k) to the operand of a product whose rows are
+  // pairs.
   __device__ void turn(const float (&outer)[128], int part, uint32_t (&operand)[16]) {
     const int lane = lane_index();
     const auto unit = [&](int line, int index) -> cute::uint128_t& {
@@ -245,9 +262,9 @@ class Consumer {
       cute::warpgroup_arrive();
       SCIFUSE_UNROLL
       for (int k = 0; k < 16; k += 4) {
-        hopper::issue<hopper::RegisterProduct<T>>(channels, accumulate || part > 0 || k > 0, operand[k],
-                                                  operand[k + 1], operand[k + 2], operand[k + 3],
-                                                  hopper::describe(stage + 8 * k, 16));
+        hopper::issue<hopper::RegisterProduct<T>>(
+            channels, accumulate || part > 0 || k > 0, operand[k], operand[k + 1], operand[k + 2],
+            operand[k + 3], hopper::describe(stage + 8 * k, 16));
       }
       cute::warpgroup_commit_batch();
       if (part > 0) release_stage<1>();
@@ -270,7 +287,8 @@ class Consumer {
 
     Eight<float> bias[kTileChannels / 32];
     SCIFUSE_UNROLL
-    for (int run = 0; run < kTileChannels / 32; ++run) bias[run] = load_out_bias<T, 8>(p_, 32 * run + 8 * lane_in_quad());
+    for (int run = 0; run < kTileChannels / 32; ++run)
+      bias[run] = load_out_bias<T, 8>(p_, 32 * run + 8 * lane_in_quad());
     __builtin_assume(p_.pair_channels % 8 == 0);
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -278,8 +296,9 @@ class Consumer {
       T* to = static_cast<T*>(p_.result) + p_.result_offset(tile.item, i + half, j);
       SCIFUSE_UNROLL
       for (int run = 0; run < kTileChannels / 32; ++run) {
-        const auto* products = reinterpret_cast<const float(*)[4]>(channels + 16 * run);
-        write_channels(p_, to, 32 * run + 8 * lane_in_quad(), row_of<4>(products, half), bias[run], factors[half]);
+        const auto* products = reinterpret_cast<const float (*)[4]>(channels + 16 * run);
+        write_channels(p_, to, 32 * run + 8 * lane_in_quad(), row_of<4>(products, half), bias[run],
+                       factors[half]);
       }
     }
   }
@@ -294,7 +313,8 @@ class Consumer {
 #endif
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 1) fused(const __grid_constant__ Problem p, const void* weight) {
+__global__ void __launch_bounds__(kThreads, 1)
+    fused(const __grid_constant__ Problem p, const void* weight) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) unsigned char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -312,7 +332,8 @@ __global__ void __launch_bounds__(kThreads, 1) fused(const __grid_constant__ Pro
     for_each_tile(p, [&](const Tile& tile) { consumer.compute(tile); });
   } else {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (threadIdx.x == 32 * kConsumerWarps) load_operands(p, static_cast<const uint16_t*>(weight), shared);
+    if (threadIdx.x == 32 * kConsumerWarps)
+      load_operands(p, static_cast<const uint16_t*>(weight), shared);
     if (warp_index() == kConsumerWarps + 1) count_pairs(p, shared);
     __syncwarp();
   }
@@ -328,7 +349,8 @@ __global__ void __launch_bounds__(kThreads, 1) fused(const __grid_constant__ Pro
 void launch_fused(const Queue& queue, const Problem& p, const void* tiled_weight) {
   const int clusters = smaller(cluster_tiles(p), queue.properties.multiprocessors / kClusterTiles);
   const cuda::Grid grid{clusters * kClusterTiles, kThreads, sizeof(Shared), kClusterTiles};
-  if (p.result_type == DType::float16) return cuda::launch<fused<Float16>>(queue, grid, p, tiled_weight);
+  if (p.result_type == DType::float16)
+    return cuda::launch<fused<Float16>>(queue, grid, p, tiled_weight);
   cuda::launch<fused<BFloat16>>(queue, grid, p, tiled_weight);
 }
 

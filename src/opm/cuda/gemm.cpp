@@ -25,10 +25,10 @@ void* find_symbol(const char* name) {
   fail<std::runtime_error>("cuBLASLt has no ", name);
 }
 
-#define SCIFUSE_CUBLAS(function, ...)                                                        \
-  [&] {                                                                                      \
-    static const auto pointer = reinterpret_cast<decltype(&function)>(find_symbol(#function)); \
-    const cublasStatus_t status = pointer(__VA_ARGS__);                                      \
+#define SCIFUSE_CUBLAS(function, ...)                                                             \
+  [&] {                                                                                           \
+    static const auto pointer = reinterpret_cast<decltype(&function)>(find_symbol(#function));    \
+    const cublasStatus_t status = pointer(__VA_ARGS__);                                           \
     if (status != CUBLAS_STATUS_SUCCESS) fail<std::runtime_error>(#function " failed: ", status); \
   }()
 
@@ -82,7 +82,9 @@ cublasLtMatmulDescOpaque_t describe(const Gemm& gemm) {
   const bool tf32 = gemm.tf32 && gemm.A.dtype == DType::float32;
   cublasLtMatmulDescOpaque_t operation;
   SCIFUSE_CUBLAS(cublasLtMatmulDescInit_internal, &operation, sizeof operation,
-                 wide ? CUBLAS_COMPUTE_64F : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                 wide   ? CUBLAS_COMPUTE_64F
+                 : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                        : CUBLAS_COMPUTE_32F,
                  wide ? CUDA_R_64F : CUDA_R_32F);
   const auto orient = [&](cublasLtMatmulDescAttributes_t which, const Matrix& matrix) {
     const cublasOperation_t value = matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
@@ -132,9 +134,9 @@ void cuda_gemm(const Gemm& gemm, void* space, void* stream) {
   const double wide_one = 1, zero = 0;  // zero reads the same in both types
   const void* alpha = gemm.A.dtype == DType::float64 ? static_cast<const void*>(&wide_one) : &one;
   void* result = const_cast<void*>(gemm.C.data);
-  SCIFUSE_CUBLAS(cublasLtMatmul, handle, &operation, alpha, gemm.B.data, &B, gemm.A.data, &A, gemm.accumulate ? alpha : &zero,
-                 result, &C, result, &C, &best.algo, space, kLibraryBytes,
-                 static_cast<cudaStream_t>(stream));
+  SCIFUSE_CUBLAS(cublasLtMatmul, handle, &operation, alpha, gemm.B.data, &B, gemm.A.data, &A,
+                 gemm.accumulate ? alpha : &zero, result, &C, result, &C, &best.algo, space,
+                 kLibraryBytes, static_cast<cudaStream_t>(stream));
 }
 
 }  // namespace scifuse::opm

@@ -1,12 +1,12 @@
 // The Hopper instructions of the fused kernel: CuTe's, over plain arrays, and bulk copies.
 #pragma once
 
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/mma_sm90.hpp>
-#include <cutlass/arch/barrier.h>
-#include <cutlass/arch/reg_reconfig.h>
 #include <utility>
 
 #include "opm/cuda/mma.cuh"
@@ -29,7 +29,8 @@ __device__ inline uint64_t describe(uint32_t address, int slab_bytes) {
 template <class Instruction, int N, class... Operands>
 __device__ void issue(float (&sum)[N], bool accumulate, const Operands&... operands) {
   [&]<int... K>(std::integer_sequence<int, K...>) {
-    Instruction::fma(operands..., sum[K]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+    Instruction::fma(operands..., sum[K]...,
+                     accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }(std::make_integer_sequence<int, N>{});
 }
 
@@ -56,8 +57,8 @@ __device__ void pin(T (&registers)[N]) {
 
 __device__ inline void bulk_copy(void* shared, const void* global, int bytes, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(shared)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
       "l"(global), "r"(bytes), "r"(shared_address(&barrier))
       : "memory");
 }

@@ -38,11 +38,13 @@ __device__ void store_vector(void* array, int64_t index, const Vector<T, N>& val
   *reinterpret_cast<Vector<T, N>*>(static_cast<T*>(array) + index) = value;
 }
 
-// To global memory. Left to itself, the compiler may split 16-bit elements into stores of their own.
+// To global memory. Left to itself, the compiler may split 16-bit elements into stores of their
+// own.
 template <class T>
   requires(sizeof(T) == 2)
 __device__ void store_vector(void* array, int64_t index, const Eight<T>& value) {
-  __stwb(reinterpret_cast<uint4*>(static_cast<T*>(array) + index), reinterpret_cast<const uint4&>(value));
+  __stwb(reinterpret_cast<uint4*>(static_cast<T*>(array) + index),
+         reinterpret_cast<const uint4&>(value));
 }
 
 template <class T>
@@ -68,7 +70,8 @@ __device__ Vector<T, N> round_to(const Vector<Accumulator<T>, N>& x) {
   if constexpr (sizeof(T) == 2) {
     Vector<uint32_t, N / 2> words;
     SCIFUSE_UNROLL
-    for (int k = 0; k < N / 2; ++k) words.element[k] = round_pair<T>(x.element[2 * k], x.element[2 * k + 1]);
+    for (int k = 0; k < N / 2; ++k)
+      words.element[k] = round_pair<T>(x.element[2 * k], x.element[2 * k + 1]);
     return reinterpret_cast<const Vector<T, N>&>(words);
   } else {
     return x;
@@ -101,12 +104,14 @@ __device__ inline float nearest_tf32(float x) {
 }
 
 // 16 x 8 x 8. The instruction ignores each operand's low 13 bits.
-__device__ inline void mma_tf32(float (&sum)[4], const float* top, const float* bottom, const float* b) {
+__device__ inline void mma_tf32(float (&sum)[4], const float* top, const float* bottom,
+                                const float* b) {
   const auto r = [](float x) { return __float_as_uint(x); };
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
       "{%0,%1,%2,%3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(r(top[0])), "r"(r(bottom[0])), "r"(r(top[1])), "r"(r(bottom[1])), "r"(r(b[0])), "r"(r(b[1])));
+      : "r"(r(top[0])), "r"(r(bottom[0])), "r"(r(top[1])), "r"(r(bottom[1])), "r"(r(b[0])),
+        "r"(r(b[1])));
 }
 
 template <class T>
@@ -133,7 +138,8 @@ struct Operand<float> {
 };
 
 template <class T>
-__device__ void mma(float (&sum)[4], const Operand<T>& top, const Operand<T>& bottom, const Operand<T>& b) {
+__device__ void mma(float (&sum)[4], const Operand<T>& top, const Operand<T>& bottom,
+                    const Operand<T>& b) {
   const auto word = [](const Operand<T>& x, int k) {
     return reinterpret_cast<const uint32_t*>(x.value.element)[k];
   };
@@ -166,7 +172,8 @@ __device__ inline void mma(float (&sum)[4], const Operand<float>& top, const Ope
       mma_tf32(part, top.high + k, bottom.high + k, b.low + k);
     }
     SCIFUSE_UNROLL
-    for (int k = half; k < half + 4; k += 2) mma_tf32(part, top.high + k, bottom.high + k, b.high + k);
+    for (int k = half; k < half + 4; k += 2)
+      mma_tf32(part, top.high + k, bottom.high + k, b.high + k);
     SCIFUSE_UNROLL
     for (int e = 0; e < 4; ++e) sum[e] += part[e];
   }
@@ -183,7 +190,8 @@ __device__ inline void mma(double (&sum)[4], const Operand<double>& top,
   }
 }
 
-// The lane's consecutive columns of its top (0) or bottom (1) row, from `Tiles` interleaved products.
+// The lane's consecutive columns of its top (0) or bottom (1) row, from `Tiles` interleaved
+// products.
 template <int Tiles, class Real>
 __device__ Vector<Real, 2 * Tiles> row_of(const Real (*sum)[4], int half) {
   Vector<Real, 2 * Tiles> row;

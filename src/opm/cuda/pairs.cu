@@ -1,7 +1,8 @@
 // The shallow path's second kernel: z[i, j, c] is the sum over s and h of a[s, i, h] times
 // folded[s, j, c, h]. A block owns a tile of residues i and channels, and walks along a run of
 // residues j. Each (j, s) is a stage in a ring in shared memory, so one column's loads overlap the
-// stores of the one before. The barrier at the top of a step frees the stage that the last one read.
+// stores of the one before. The barrier at the top of a step frees the stage that the last one
+// read.
 #include "opm/cuda/kernels.h"
 #include "opm/cuda/result.cuh"
 
@@ -10,12 +11,14 @@ namespace {
 
 constexpr int kThreads = 256;
 
-
-// kRowWarps warps lie along i, and the rest along the channels. A warp's part is 16 kRowTiles x 8 kColumnTiles.
+// kRowWarps warps lie along i, and the rest along the channels. A warp's part is 16 kRowTiles x 8
+// kColumnTiles.
 template <class T>
 struct Tile {
-  static constexpr int kRowWarps = sizeof(T) == 2 ? 2 : 4, kRowTiles = sizeof(T) < 8 ? 2 : 1, kColumnTiles = 4;
-  static constexpr int kRows = 16 * kRowTiles * kRowWarps, kChannels = 8 * kColumnTiles * kThreads / 32 / kRowWarps;
+  static constexpr int kRowWarps = sizeof(T) == 2 ? 2 : 4, kRowTiles = sizeof(T) < 8 ? 2 : 1,
+                       kColumnTiles = 4;
+  static constexpr int kRows = 16 * kRowTiles * kRowWarps,
+                       kChannels = 8 * kColumnTiles * kThreads / 32 / kRowWarps;
 
   struct alignas(16) Stage {
     T a[kRows * kHidden];
@@ -23,7 +26,9 @@ struct Tile {
     Accumulator<T> terms[kRows + 1];  // each row's count term, and then the column's
   };
   // More stages hide more latency, but all the blocks must fit a multiprocessor.
- static constexpr int kBlocks = sizeof(T) == 2 ? 3 : 2, kStages = sizeof(T) == 2 ? 4 : sizeof(T) == 4 ? 3 : 2;
+  static constexpr int kBlocks = sizeof(T) == 2 ? 3 : 2, kStages = sizeof(T) == 2   ? 4
+                                                                   : sizeof(T) == 4 ? 3
+                                                                                    : 2;
 };
 
 struct PairTasks {
@@ -46,39 +51,50 @@ __device__ void stage_rows(T* to, const T* from, int count) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, Tile<T>::kBlocks) pairs(const __grid_constant__ Problem p, const PairTasks tasks) {
+__global__ void __launch_bounds__(kThreads, Tile<T>::kBlocks)
+    pairs(const __grid_constant__ Problem p, const PairTasks tasks) {
   using Shape = Tile<T>;
   using Real = Accumulator<T>;
   // A lane's run of channels is one 16-byte store.
-  constexpr int kRun = smaller<int>(Shape::kColumnTiles, 8 / sizeof(T)), kRuns = Shape::kColumnTiles / kRun;
+  constexpr int kRun = smaller<int>(Shape::kColumnTiles, 8 / sizeof(T)),
+                kRuns = Shape::kColumnTiles / kRun;
   constexpr int kOwnRows = 2 * Shape::kRowTiles, kStages = Shape::kStages;
   extern __shared__ __align__(16) unsigned char memory[];
   __shared__ __align__(16) Real bias[Shape::kChannels];
- auto* const ring = reinterpret_cast<typename Shape::Stage*>(memory);
+  auto* const ring = reinterpret_cast<typename Shape::Stage*>(memory);
 
   const Projected &a = p.side[0], &b = p.side[1];
   Digits task{blockIdx.x};
-  const int first_channel = task.take(tasks.channel_tiles) * Shape::kChannels, begin = task.take(tasks.runs) * tasks.run_length;
-  const int first_row = task.take(tasks.row_tiles) * Shape::kRows, item = static_cast<int>(task.rest);
+  const int first_channel = task.take(tasks.channel_tiles) * Shape::kChannels,
+            begin = task.take(tasks.runs) * tasks.run_length;
+  const int first_row = task.take(tasks.row_tiles) * Shape::kRows,
+            item = static_cast<int>(task.rest);
   const int end = smaller(begin + tasks.run_length, b.count), rows = a.count - first_row;
   const int warp = uniform_warp_index();
- const int own_row = warp % Shape::kRowWarps * 16 * Shape::kRowTiles + quad_index();
+  const int own_row = warp % Shape::kRowWarps * 16 * Shape::kRowTiles + quad_index();
   const int warp_channel = warp / Shape::kRowWarps * 8 * Shape::kColumnTiles, t = lane_in_quad();
 
   const T* a_values = static_cast<const T*>(a.values) + item * a.item_stride + first_row * kHidden;
-  const T* folded = static_cast<const T*>(b.values) + item * b.item_stride + first_channel * kHidden;
+  const T* folded =
+      static_cast<const T*>(b.values) + item * b.item_stride + first_channel * kHidden;
   const int thread = static_cast<int>(threadIdx.x);
-  
+
   int next_j = begin, next_s = 0;
   const auto request = [&](unsigned slot) {
     if (next_j < end) {
       stage_rows<Shape::kRows>(ring[slot].a, a_values + next_s * a.depth_stride, rows);
-      stage_rows<Shape::kChannels>(ring[slot].folded, folded + next_s * b.depth_stride + next_j * b.residue_stride, p.pair_channels - first_channel);
+      stage_rows<Shape::kChannels>(ring[slot].folded,
+                                   folded + next_s * b.depth_stride + next_j * b.residue_stride,
+                                   p.pair_channels - first_channel);
       const auto term = [&](const Projected& side, int residue) {
-        return static_cast<const Real*>(side.counts) + (int64_t{item} * p.depth + next_s) * side.padded + residue;
+        return static_cast<const Real*>(side.counts) +
+               (int64_t{item} * p.depth + next_s) * side.padded + residue;
       };
-      if (thread < Shape::kRows) copy_async<sizeof(Real)>(ring[slot].terms + thread, term(a, first_row) + smaller(thread, rows - 1));
-      if (thread == Shape::kRows) copy_async<sizeof(Real)>(ring[slot].terms + Shape::kRows, term(b, next_j));
+      if (thread < Shape::kRows)
+        copy_async<sizeof(Real)>(ring[slot].terms + thread,
+                                 term(a, first_row) + smaller(thread, rows - 1));
+      if (thread == Shape::kRows)
+        copy_async<sizeof(Real)>(ring[slot].terms + Shape::kRows, term(b, next_j));
       if (++next_s == p.depth) next_s = 0, ++next_j;
     }
     commit_copies();
@@ -88,7 +104,8 @@ __global__ void __launch_bounds__(kThreads, Tile<T>::kBlocks) pairs(const __grid
   for (int slot = 0; slot + 1 < kStages; ++slot) request(slot);
 
   const auto own_channel = [&](int run) { return warp_channel + (4 * run + t) * 2 * kRun; };
-  if (thread < Shape::kChannels / 2) store_vector(bias, 2 * thread, load_out_bias<T, 2>(p, first_channel + 2 * thread));
+  if (thread < Shape::kChannels / 2)
+    store_vector(bias, 2 * thread, load_out_bias<T, 2>(p, first_channel + 2 * thread));
 
   unsigned step = 0;
   for (int j = begin; j < end; ++j) {
@@ -107,17 +124,20 @@ __global__ void __launch_bounds__(kThreads, Tile<T>::kBlocks) pairs(const __grid
       }
       SCIFUSE_UNROLL
       for (int tile = 0; tile < Shape::kColumnTiles; ++tile) {
-        const int c = warp_channel + tile / kRun * 8 * kRun + interleaved_column<kRun>(tile % kRun, quad_index());
+        const int c = warp_channel + tile / kRun * 8 * kRun +
+                      interleaved_column<kRun>(tile % kRun, quad_index());
         const Operand<T> channel(load_vector<T>(stage.folded, c * kHidden + 8 * t));
         SCIFUSE_UNROLL
-        for (int r = 0; r < Shape::kRowTiles; ++r) mma(sum[r][tile], row[2 * r], row[2 * r + 1], channel);
+        for (int r = 0; r < Shape::kRowTiles; ++r)
+          mma(sum[r][tile], row[2 * r], row[2 * r + 1], channel);
       }
     }
 
     PairFactors<Real> factors[kOwnRows];
     SCIFUSE_UNROLL
     for (int r = 0; r < kOwnRows; ++r) factors[r] = p.normalise(count[r]);
-    T* const to = static_cast<T*>(p.result) + p.result_offset(item, first_row + own_row, tasks.first_column + j);
+    T* const to = static_cast<T*>(p.result) +
+                  p.result_offset(item, first_row + own_row, tasks.first_column + j);
     const auto write = [&]<bool Whole>() {
       SCIFUSE_UNROLL
       for (int run = 0; run < kRuns; ++run) {
@@ -125,8 +145,9 @@ __global__ void __launch_bounds__(kThreads, Tile<T>::kBlocks) pairs(const __grid
         SCIFUSE_UNROLL
         for (int r = 0; r < kOwnRows; ++r) {
           if (!Whole && own_row + 8 * r >= rows) continue;
-          write_channels<Whole>(p, to + int64_t{8} * r * p.result_columns * p.pair_channels, first_channel + own_channel(run),
-                         row_of<kRun>(sum[r / 2] + run * kRun, r % 2), own_bias, factors[r]);
+          write_channels<Whole>(p, to + int64_t{8} * r * p.result_columns * p.pair_channels,
+                                first_channel + own_channel(run),
+                                row_of<kRun>(sum[r / 2] + run * kRun, r % 2), own_bias, factors[r]);
         }
       }
     };
@@ -144,14 +165,19 @@ void launch_pairs(const Queue& queue, const Problem& p, int first_column) {
   with_floating(p.result_type, [&]<class T>() {
     using Shape = Tile<T>;
     const int columns = p.side[1].count, multiprocessors = queue.properties.multiprocessors;
-    PairTasks tasks{first_column, ceil_div(p.side[0].count, Shape::kRows), ceil_div(p.pair_channels, Shape::kChannels)};
-    const int64_t per_column = int64_t{p.items} * tasks.row_tiles * tasks.channel_tiles, tiles = per_column * columns;
-    if (tiles < multiprocessors / 2 || (p.side[0].count <= 32 && tiles < 2 * multiprocessors)) return launch_pairs_small(queue, p, first_column);
+    PairTasks tasks{first_column, ceil_div(p.side[0].count, Shape::kRows),
+                    ceil_div(p.pair_channels, Shape::kChannels)};
+    const int64_t per_column = int64_t{p.items} * tasks.row_tiles * tasks.channel_tiles,
+                  tiles = per_column * columns;
+    if (tiles < multiprocessors / 2 || (p.side[0].count <= 32 && tiles < 2 * multiprocessors))
+      return launch_pairs_small(queue, p, first_column);
     // As few runs as let every block be resident at once.
- const int64_t runs = larger<int64_t>(Shape::kBlocks * multiprocessors / per_column, 1);
- tasks.run_length = static_cast<int>(ceil_div(columns, runs));
+    const int64_t runs = larger<int64_t>(Shape::kBlocks * multiprocessors / per_column, 1);
+    tasks.run_length = static_cast<int>(ceil_div(columns, runs));
     tasks.runs = ceil_div(columns, tasks.run_length);
-    cuda::launch<pairs<T>>(queue, {per_column * tasks.runs, kThreads, Shape::kStages * sizeof(typename Shape::Stage)}, p, tasks);
+    cuda::launch<pairs<T>>(
+        queue, {per_column * tasks.runs, kThreads, Shape::kStages * sizeof(typename Shape::Stage)},
+        p, tasks);
   });
 }
 

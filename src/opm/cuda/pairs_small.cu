@@ -1,7 +1,7 @@
-// The shallow path's second kernel, for a result too small to fill the card with the tiles of pairs.cu.
-// What counts here is the length of each warp's chain of instructions. A block owns 32 residues i and
-// 32 channels of one residue j. Four warps cover that tile, four such teams share the depth, and the
-// first adds up the others' sums after one barrier.
+// The shallow path's second kernel, for a result too small to fill the card with the tiles of
+// pairs.cu. What counts here is the length of each warp's chain of instructions. A block owns 32
+// residues i and 32 channels of one residue j. Four warps cover that tile, four such teams share
+// the depth, and the first adds up the others' sums after one barrier.
 #include "opm/cuda/kernels.h"
 #include "opm/cuda/result.cuh"
 
@@ -11,18 +11,22 @@ namespace {
 constexpr int kSide = 32, kTeams = 4, kTeamThreads = 128;
 
 template <class T>
-__global__ void __launch_bounds__(kTeams * kTeamThreads, sizeof(T) == 2 ? 2 : 1)
+__global__ void __launch_bounds__(kTeams* kTeamThreads, sizeof(T) == 2 ? 2 : 1)
     pairs_small(const __grid_constant__ Problem p, const int first_column) {
   using Real = Accumulator<T>;
   __shared__ Real others[kTeams - 1][10][kTeamThreads];
   const Projected &a = p.side[0], &b = p.side[1];
   Digits task{blockIdx.x};
   const int warp = uniform_warp_index(), team = warp / 4, g = quad_index(), t = lane_in_quad();
-  const int first_channel = task.take(ceil_div(p.pair_channels, kSide)) * kSide + warp % 2 * 16, j = task.take(b.count);
-  const int i = task.take(ceil_div(a.count, kSide)) * kSide + warp / 2 % 2 * 16 + g, item = static_cast<int>(task.rest);
+  const int first_channel = static_cast<int>(blockIdx.y) * kSide + warp % 2 * 16,
+            j = task.take(b.count);
+  const int i = (a.count > kSide ? task.take(ceil_div(a.count, kSide)) * kSide : 0) +
+                warp / 2 % 2 * 16 + g,
+            item = static_cast<int>(task.rest);
   const int64_t first_row = int64_t{item} * p.depth + team;
   const T* rows = static_cast<const T*>(a.values) + first_row * a.depth_stride + 8 * t;
-  const T* folded = static_cast<const T*>(b.values) + first_row * b.depth_stride + j * b.residue_stride + 8 * t;
+  const T* folded =
+      static_cast<const T*>(b.values) + first_row * b.depth_stride + j * b.residue_stride + 8 * t;
   const Real* a_terms = static_cast<const Real*>(a.counts) + first_row * a.padded;
   const Real* b_terms = static_cast<const Real*>(b.counts) + first_row * b.padded + j;
   int row[2], channel[2];
@@ -61,19 +65,24 @@ __global__ void __launch_bounds__(kTeams * kTeamThreads, sizeof(T) == 2 ? 2 : 1)
   __syncthreads();
   if (team > 0) return;
   SCIFUSE_UNROLL
-  for (int k = 0; k < 10; ++k) value(k) = (value(k) + others[0][k][thread]) + (others[1][k][thread] + others[2][k][thread]);
+  for (int k = 0; k < 10; ++k)
+    value(k) = (value(k) + others[0][k][thread]) + (others[1][k][thread] + others[2][k][thread]);
   SCIFUSE_UNROLL
   for (int half = 0; half < 2; ++half) {
     if (i + 8 * half >= a.count) break;
-    write_channels(p, to + int64_t{8} * half * p.result_columns * p.pair_channels, first_channel + 4 * t, row_of<2>(sum, half), bias, p.normalise(count[half]));
+    write_channels(p, to + int64_t{8} * half * p.result_columns * p.pair_channels,
+                   first_channel + 4 * t, row_of<2>(sum, half), bias, p.normalise(count[half]));
   }
 }
 
 }  // namespace
 
 void launch_pairs_small(const Queue& queue, const Problem& p, int first_column) {
-  const int64_t blocks = int64_t{p.items} * ceil_div(p.side[0].count, kSide) * p.side[1].count * ceil_div(p.pair_channels, kSide);
-  with_floating(p.result_type, [&]<class T>() { cuda::launch<pairs_small<T>>(queue, {blocks, kTeams * kTeamThreads}, p, first_column); });
+  const int64_t blocks = int64_t{p.items} * ceil_div(p.side[0].count, kSide) * p.side[1].count;
+  const cuda::Grid grid{
+      .blocks = blocks, .threads = kTeams * kTeamThreads, .rows = ceil_div(p.pair_channels, kSide)};
+  with_floating(p.result_type,
+                [&]<class T>() { cuda::launch<pairs_small<T>>(queue, grid, p, first_column); });
 }
 
 }  // namespace scifuse::opm

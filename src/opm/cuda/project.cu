@@ -6,7 +6,10 @@ namespace scifuse::opm {
 namespace {
 
 template <class T, class In>
-__global__ void __launch_bounds__(kCellThreads, sizeof(T) == 2 ? 3 : sizeof(T) == 4 ? 2 : 1) project(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kCellThreads, sizeof(T) == 2   ? 3
+                                                : sizeof(T) == 4 ? 2
+                                                                 : 1)
+    project(const __grid_constant__ Problem p) {
   using Block = Cells<T, In, CellTask::kGroups>;
   __shared__ typename Block::Shared shared;
   const CellTask task(p, blockIdx.x);

@@ -38,16 +38,22 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Projected& side = p.side[static_cast<int>(task.side)];
   const int group = task.residue() / 16, lane = lane_index();
   if (lane < 16) {
-    float* terms = static_cast<float*>(side.counts) + terms_offset(p, side, cells.item, group) + 16 * cells.s;
-    terms[lane] = nearest_tf32(cells.count_term(task.side, 16 * task.group + lane / 2 + lane % 2 * 8));
+    float* terms =
+        static_cast<float*>(side.counts) + terms_offset(p, side, cells.item, group) + 16 * cells.s;
+    terms[lane] =
+        nearest_tf32(cells.count_term(task.side, 16 * task.group + lane / 2 + lane % 2 * 8));
   }
   const int64_t stage = static_cast<unsigned>(cells.s) / kStageDepth;
   const int line = cells.s & (kStageDepth - 1), g = quad_index(), t = lane_in_quad();
   const bool is_a = task.side == Side::a;
-  const int64_t at = is_a ? a_tile_offset(p, cells.item, group, t) + stage * kStageOfA + swizzled(line, g)
-                          : b_tile_offset(p, cells.item, 2 * group) + stage * kStageOfB + g / 2 * kSlab + swizzled(line, g % 2 * 4 + t);
+  const int64_t at =
+      is_a ? a_tile_offset(p, cells.item, group, t) + stage * kStageOfA + swizzled(line, g)
+           : b_tile_offset(p, cells.item, 2 * group) + stage * kStageOfB + g / 2 * kSlab +
+                 swizzled(line, g % 2 * 4 + t);
   store_vector(side.values, at, projected[0]);
-  if (task.residue() + 8 < side.padded) store_vector(side.values, at + (is_a ? kSlab : int64_t{stages_of(p)} * kStageOfB), projected[1]);
+  if (task.residue() + 8 < side.padded)
+    store_vector(side.values, at + (is_a ? kSlab : int64_t{stages_of(p)} * kStageOfB),
+                 projected[1]);
 }
 
 }  // namespace
@@ -55,7 +61,8 @@ __global__ void __launch_bounds__(kThreads, 3)
 void launch_project_tiles(const Queue& queue, const Problem& p, void* tiled_weight) {
   with_cell_types(p, [&]<class T, class In>() {
     if constexpr (sizeof(T) == 2) {
-      cuda::launch<project_tiles<T, In>>(queue, {kWeightBlocks + CellTask::blocks(p), kThreads}, p, tiled_weight);
+      cuda::launch<project_tiles<T, In>>(queue, {kWeightBlocks + CellTask::blocks(p), kThreads}, p,
+                                         tiled_weight);
     }
   });
 }

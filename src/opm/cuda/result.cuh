@@ -16,8 +16,9 @@ __device__ void write_channels(const Problem& p, T* pair, int first, Vector<Real
     products.element[k] = products.element[k] * factors.scale + bias.element[k] * factors.bias;
   }
   const Vector<T, N> rounded = round_to<T>(products);
-  if (Whole || p.pair_channels % N == 0) { if (Whole || first < p.pair_channels) store_vector(pair, first, rounded);
-    } else {
+  if (Whole || p.pair_channels % N == 0) {
+    if (Whole || first < p.pair_channels) store_vector(pair, first, rounded);
+  } else {
     SCIFUSE_UNROLL
     for (int k = 0; k < N; ++k) {
       if (first + k < p.pair_channels) pair[first + k] = rounded.element[k];

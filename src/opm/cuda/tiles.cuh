@@ -1,6 +1,6 @@
 // The fused kernel's operands are stored exactly as its shared memory holds them, so that a stage
-// is two plain bulk copies. A line is 128 bytes: eight units of eight elements, where unit u of line
-// l sits at place u ^ (l % 8), which is wgmma's 128-byte swizzle. Axes, outermost first:
+// is two plain bulk copies. A line is 128 bytes: eight units of eight elements, where unit u of
+// line l sits at place u ^ (l % 8), which is wgmma's 128-byte swizzle. Axes, outermost first:
 //
 //   a   item, tile of 16 i, quarter of h, stage, half of the i, s in the stage, line (8 i x 8 h)
 //   b   item, tile of 8 j, stage, two of the j, s in the stage, line (2 j x 32 k)
@@ -26,7 +26,8 @@ SCIFUSE_INLINE int stages_of(const Problem& p) { return p.padded_depth / kStageD
 
 // Where a tile's first stage starts.
 SCIFUSE_INLINE int64_t a_tile_offset(const Problem& p, int item, int tile, int quarter) {
-  return item * p.side[0].item_stride + int64_t{tile * kQuarters + quarter} * stages_of(p) * kStageOfA;
+  return item * p.side[0].item_stride +
+         int64_t{tile * kQuarters + quarter} * stages_of(p) * kStageOfA;
 }
 
 SCIFUSE_INLINE int64_t terms_offset(const Problem& p, const Projected& side, int item, int group) {

@@ -43,22 +43,29 @@ struct Series {
     }
     step = io.steps - 1;
     round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) {
-      if (sum(place).usable()) write_tile(place, item, tile, io.out_particles, io.out_log_weights, item);
+      if (sum(place).usable())
+        write_tile(place, item, tile, io.out_particles, io.out_log_weights, item);
     });
   }
 
   template <class Body>
   void for_live_tiles(const Body& body) const {
-    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool on_calling_thread) {
-      if ((step < 0 || sum(place).usable()) && !interruption.check(on_calling_thread)) body(place, item, tile);
-    });
+    round.for_each_tile(
+        io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool on_calling_thread) {
+          if ((step < 0 || sum(place).usable()) && !interruption.check(on_calling_thread))
+            body(place, item, tile);
+        });
   }
 
   Real* scratch(uint32_t place) const { return work.scratch + place * work.scratch_pitch; }
-  Real* log_weights(uint32_t place, int first) const { return work.log_weights + int64_t{place} * work.particle_pitch + first; }
+  Real* log_weights(uint32_t place, int first) const {
+    return work.log_weights + int64_t{place} * work.particle_pitch + first;
+  }
   WeightSum& sum(uint32_t place) const { return work.totals[2 * int64_t{place}]; }
   WeightSum& squares(uint32_t place) const { return work.totals[2 * int64_t{place} + 1]; }
-  TileMoments* moments(uint32_t place, int d) const { return work.moments + (int64_t{place} * io.state_size + d) * io.num_tiles; }
+  TileMoments* moments(uint32_t place, int d) const {
+    return work.moments + (int64_t{place} * io.state_size + d) * io.num_tiles;
+  }
 
   Stream stream(uint32_t item, int at) const {
     Stream found = io.stream(item);
@@ -68,14 +75,17 @@ struct Series {
 
   Rows<Real> states_after(uint32_t place, uint32_t item, int at) const {
     if (at >= 0) return {work.states_at(place, at & 1), work.state_pitch, 1, work.state_pitch};
-    return {io.particles.template at<Real>(io.batch, item), io.particles.stride[0], io.particles.stride[1], io.state_size};
+    return {io.particles.template at<Real>(io.batch, item), io.particles.stride[0],
+            io.particles.stride[1], io.state_size};
   }
 
-  void write_tile(uint32_t place, uint32_t item, int tile, Real* particles, Real* weights, int64_t row) const {
+  void write_tile(uint32_t place, uint32_t item, int tile, Real* particles, Real* weights,
+                  int64_t row) const {
     const int first = tile * kTile, count = io.tile_size(tile);
     const int64_t at = row * io.num_particles + first;
     const Rows<Real> states = states_after(place, item, step);
-    if (step >= 0 || io.particles.data != particles) states.template copy<M::kWidth>(first, count, particles + at * io.state_size, io.state_size);
+    if (step >= 0 || io.particles.data != particles)
+      states.template copy<M::kWidth>(first, count, particles + at * io.state_size, io.state_size);
     std::copy_n(log_weights(place, first), count, weights + at);
   }
 
@@ -85,7 +95,8 @@ struct Series {
     Rows<Real> from = states_after(place, item, step - 1);
     alignas(64) cpu::TileAncestors ancestors;
     if (io.resamples(step - 1, sum(place), squares(place))) {
-      cpu::find_ancestors<CompiledArch>(io, item, stream(item, step - 1), work.weights(io, place, (step - 1) & 1),
+      cpu::find_ancestors<CompiledArch>(io, item, stream(item, step - 1),
+                                        work.weights(io, place, (step - 1) & 1),
                                         work.residuals(io, place), first, count, ancestors);
       from.index = ancestors;
       const Real equal = io.equal_log_weight;
@@ -96,7 +107,15 @@ struct Series {
       std::transform(own, own + count, own, [=](Real log_weight) { return log_weight - shift; });
       if (io.all_ancestors) std::iota(ancestors, ancestors + count, first);
     }
-    cpu::advance_tile<CompiledArch>(M(params, scratch(place)), {io.predict || step > 0, stream(item, step), first, count, io.state_size, from, {}, to, own});
+    cpu::advance_tile<CompiledArch>(M(params, scratch(place)), {io.predict || step > 0,
+                                                                stream(item, step),
+                                                                first,
+                                                                count,
+                                                                io.state_size,
+                                                                from,
+                                                                {},
+                                                                to,
+                                                                own});
     if (!io.all_particles) return;
     write_tile(place, item, tile, io.all_particles, io.all_log_weights, io.row(item, step));
     std::copy_n(ancestors, count, io.all_ancestors + io.row(item, step) * io.num_particles + first);
@@ -116,29 +135,42 @@ struct Series {
     weights.sums[tile] = weighed.sum;
     weights.sums[io.num_tiles + tile] = weighed.squares;
     if (!io.mean || step < 0) return;
-    cpu::sum_moments<CompiledArch, M::kWidth>(weighed.scale, own, states, count, io.state_size, moments(place, 0) + tile, io.num_tiles);
+    cpu::sum_moments<CompiledArch, M::kWidth>(weighed.scale, own, states, count, io.state_size,
+                                              moments(place, 0) + tile, io.num_tiles);
   }
 
   void conclude(uint32_t place, uint32_t item) const {
     const Weights weights = work.weights(io, place, step & 1);
     Ledger<Real>& ledger = work.ledgers[place];
     if (step < 0) ledger.open(io, item);
- const WeightSum constant = step < 0 ? WeightSum{} : M(params, scratch(place)).constant();
-    sum(place) = weights.place<SoloTeam>(io.num_particles, io.resampling.offset(io.batch, item, stream(item, step)));
-    squares(place) = io.needs_squares ? SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum() : WeightSum{};
+    const WeightSum constant = step < 0 ? WeightSum{} : M(params, scratch(place)).constant();
+    sum(place) = weights.place<SoloTeam>(io.num_particles,
+                                         io.resampling.offset(io.batch, item, stream(item, step)));
+    squares(place) = io.needs_squares
+                         ? SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum()
+                         : WeightSum{};
     ledger.template record<SoloTeam>(io, item, step, 1, {sum(place), squares(place), constant});
-    if (!sum(place).usable()) return io.template write_failure<SoloTeam>(item, step, 0, io.num_particles);
+    if (!sum(place).usable())
+      return io.template write_failure<SoloTeam>(item, step, 0, io.num_particles);
 
     for (int d = 0; d < io.state_size && io.mean && step >= 0; ++d) {
-      io.write_moments(item, step, d, merge_moments<SoloTeam>(sum(place), weights.sums, io.num_tiles, [&](int tile) { return moments(place, d)[tile]; }));
+      io.write_moments(item, step, d,
+                       merge_moments<SoloTeam>(sum(place), weights.sums, io.num_tiles,
+                                               [&](int tile) { return moments(place, d)[tile]; }));
     }
-    if (step + 1 < io.steps) prepare_all<M, SoloTeam>(params, io.batch, {item, io.first_step + step + 1, step < 0}, scratch(place));
+    if (step + 1 < io.steps)
+      prepare_all<M, SoloTeam>(params, io.batch, {item, io.first_step + step + 1, step < 0},
+                               scratch(place));
   }
 
   void split() const {
-    const auto resamples = [&](uint32_t place) { return sum(place).usable() && io.resamples(step, sum(place), squares(place)); };
+    const auto resamples = [&](uint32_t place) {
+      return sum(place).usable() && io.resamples(step, sum(place), squares(place));
+    };
     round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t, int tile, bool) {
-      if (resamples(place)) cpu::split_residuals<CompiledArch>(work.weights(io, place, step & 1), work.residuals(io, place), tile);
+      if (resamples(place))
+        cpu::split_residuals<CompiledArch>(work.weights(io, place, step & 1),
+                                           work.residuals(io, place), tile);
     });
     round.for_each_filter([&](uint32_t place, uint32_t) {
       if (resamples(place)) work.residuals(io, place).template place<SoloTeam>(io.num_particles);
@@ -152,7 +184,9 @@ template <Isa, class Real>
 void run_on_cpu(const Call<SeriesIo, Real>& call) {
   Interruption interruption{call.resources.interrupted};
   with_model<Real>(call.plan.model_width, [&]<class M>() {
-    cpu::for_each_round(call, [&](const Round<Real>& round) { Series<M>{call.io, call.params, round, interruption}.run(); });
+    cpu::for_each_round(call, [&](const Round<Real>& round) {
+      Series<M>{call.io, call.params, round, interruption}.run();
+    });
   });
 }
 

@@ -19,25 +19,34 @@ struct Step {
 
   void run() const {
     if (io.out_particles) {
-      round.for_each_filter([&](uint32_t place, uint32_t item) { prepare_all<M, SoloTeam>(params, io.batch, {item, 0, true}, scratch(place)); });
+      round.for_each_filter([&](uint32_t place, uint32_t item) {
+        prepare_all<M, SoloTeam>(params, io.batch, {item, 0, true}, scratch(place));
+      });
     }
-    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) { weigh(place, item, tile); });
+    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) {
+      weigh(place, item, tile);
+    });
     if (!io.resample) return;
     round.for_each_filter([&](uint32_t place, uint32_t item) { conclude(place, item); });
     if (io.resampling.scheme == Scheme::residual) split();
-    round.for_each_tile(ceil_div(io.resampling.num_slots, kTile), [&](uint32_t place, uint32_t item, int tile, bool) { fill(place, item, tile * kTile); });
+    round.for_each_tile(
+        ceil_div(io.resampling.num_slots, kTile),
+        [&](uint32_t place, uint32_t item, int tile, bool) { fill(place, item, tile * kTile); });
   }
 
   Real* scratch(uint32_t place) const { return work.scratch + place * work.scratch_pitch; }
   bool failed(uint32_t place) const { return work.weights(io, place).slots[0].begin < 0; }
 
   Rows<Real> given(const Strided& array, uint32_t item, int first) const {
-    const Real* rows = array.data ? array.at<Real>(io.batch, item) + first * array.stride[0] : nullptr;
+    const Real* rows =
+        array.data ? array.at<Real>(io.batch, item) + first * array.stride[0] : nullptr;
     return {rows, array.stride[0], array.stride[1], io.state_size};
   }
 
-  void write_states(uint32_t place, uint32_t item, int first, int count, const int32_t* ancestors) const {
-    const Rows<Real> predicted{work.states_at(place), work.state_pitch, 1, work.state_pitch, ancestors};
+  void write_states(uint32_t place, uint32_t item, int first, int count,
+                    const int32_t* ancestors) const {
+    const Rows<Real> predicted{work.states_at(place), work.state_pitch, 1, work.state_pitch,
+                               ancestors};
     Real* to = io.out_particles + (int64_t{item} * io.num_particles + first) * io.state_size;
     predicted.template copy<M::kWidth>(ancestors ? 0 : first, count, to, io.state_size);
   }
@@ -48,13 +57,18 @@ struct Step {
     alignas(64) Real log_weights[kTile];
     cpu::load_log_weights<CompiledArch>(io, item, tile, log_weights);
     if (io.out_particles) {
-      if (io.log_likelihood) weights.sums[io.num_tiles + tile] = cpu::weigh_tile<CompiledArch>(log_weights, count, nullptr).sum;
-      cpu::advance_tile<CompiledArch>(M(params, scratch(place)),
-                                      {io.predict, io.stream(item), first, count, io.state_size, given(io.particles, item, first),
-                                       given(io.normals, item, first), work.states_at(place) + int64_t{first} * work.state_pitch, log_weights});
+      if (io.log_likelihood)
+        weights.sums[io.num_tiles + tile] =
+            cpu::weigh_tile<CompiledArch>(log_weights, count, nullptr).sum;
+      cpu::advance_tile<CompiledArch>(
+          M(params, scratch(place)),
+          {io.predict, io.stream(item), first, count, io.state_size,
+           given(io.particles, item, first), given(io.normals, item, first),
+           work.states_at(place) + int64_t{first} * work.state_pitch, log_weights});
     }
     if (io.resample) {
-      weights.sums[tile] = cpu::weigh_tile<CompiledArch>(log_weights, count, weights.cumulative + first).sum;
+      weights.sums[tile] =
+          cpu::weigh_tile<CompiledArch>(log_weights, count, weights.cumulative + first).sum;
       return;
     }
     write_states(place, item, first, count, nullptr);
@@ -63,18 +77,26 @@ struct Step {
 
   void conclude(uint32_t place, uint32_t item) const {
     const Weights weights = work.weights(io, place);
-    const WeightSum sum = weights.place<SoloTeam>(io.resampling.num_slots, io.resampling.offset(io.batch, item, io.stream(item)));
+    const WeightSum sum = weights.place<SoloTeam>(
+        io.resampling.num_slots, io.resampling.offset(io.batch, item, io.stream(item)));
     if (!io.log_likelihood) return;
-    io.log_likelihood[item] = !io.out_particles ? sum.log()
-        : log_ratio(sum, SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum(), M(params, scratch(place)).constant());
+    io.log_likelihood[item] =
+        !io.out_particles
+            ? sum.log()
+            : log_ratio(sum,
+                        SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum(),
+                        M(params, scratch(place)).constant());
   }
 
   void split() const {
     round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t, int tile, bool) {
-      if (!failed(place)) cpu::split_residuals<CompiledArch>(work.weights(io, place), work.residuals(io, place), tile);
+      if (!failed(place))
+        cpu::split_residuals<CompiledArch>(work.weights(io, place), work.residuals(io, place),
+                                           tile);
     });
     round.for_each_filter([&](uint32_t place, uint32_t) {
-      if (!failed(place)) work.residuals(io, place).template place<SoloTeam>(io.resampling.num_slots);
+      if (!failed(place))
+        work.residuals(io, place).template place<SoloTeam>(io.resampling.num_slots);
     });
   }
 
@@ -83,7 +105,8 @@ struct Step {
     if (failed(place)) return io.template write_failure<SoloTeam>(item, first, first + count);
     const int64_t out = int64_t{item} * io.resampling.num_slots + first;
     alignas(64) cpu::TileAncestors ancestors;
-    cpu::find_ancestors<CompiledArch>(io, item, io.stream(item), work.weights(io, place), work.residuals(io, place), first, count, ancestors);
+    cpu::find_ancestors<CompiledArch>(io, item, io.stream(item), work.weights(io, place),
+                                      work.residuals(io, place), first, count, ancestors);
     if (io.ancestors) std::copy_n(ancestors, count, io.ancestors + out);
     if (!io.out_particles) return;
     write_states(place, item, first, count, ancestors);
@@ -97,7 +120,8 @@ struct Step {
 template <Isa, class Real>
 void run_on_cpu(const Call<StepIo, Real>& call) {
   with_model<Real>(call.plan.model_width, [&]<class M>() {
-    cpu::for_each_round(call, [&](const Round<Real>& round) { Step<M>{call.io, call.params, round}.run(); });
+    cpu::for_each_round(
+        call, [&](const Round<Real>& round) { Step<M>{call.io, call.params, round}.run(); });
   });
 }
 

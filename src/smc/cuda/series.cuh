@@ -13,14 +13,20 @@ void launch_series(const Call<SeriesIo, Real>& call) {
   using scifuse::cuda::launch;
   const auto& [plan, job, device, resources, io, params] = call;
   const scifuse::cuda::Queue queue{device, plan.device, resources.stream};
-  const int summarised = job.summaries ? job.state_size : 0, threads = tile_threads(io.num_particles);
+  const int summarised = job.summaries ? job.state_size : 0,
+            threads = tile_threads(io.num_particles);
   if constexpr (M::kWidth > 0) {
     if (plan.path == Path::resident) {
-      const int bytes = SharedLayout<M>(params, kResidentSeries, threads).bytes(threads, summarised);
+      const int bytes =
+          SharedLayout<M>(params, kResidentSeries, threads).bytes(threads, summarised);
       for (int64_t first = 0; first < plan.batch.count(); first += plan.filters_at_once) {
-        const int64_t blocks = smaller(plan.filters_at_once, plan.batch.count() - first) * io.num_tiles;
+        const int64_t blocks =
+            smaller(plan.filters_at_once, plan.batch.count() - first) * io.num_tiles;
         with_spread<M>(plan.device, io.num_particles, blocks, [&]<int Spread>() {
-          launch<cuda::series_resident<M, Spread>>(queue, {blocks, block_threads(kResidentSeries, Spread, threads), bytes, call.io.num_tiles}, call.io, call.params, static_cast<uint32_t>(first));
+          launch<cuda::series_resident<M, Spread>>(
+              queue,
+              {blocks, block_threads(kResidentSeries, Spread, threads), bytes, call.io.num_tiles},
+              call.io, call.params, static_cast<uint32_t>(first));
         });
       }
       return;
@@ -31,9 +37,13 @@ void launch_series(const Call<SeriesIo, Real>& call) {
   const int bytes = SharedLayout<M>(params, kTiledSeries, threads).bytes(threads, summarised);
   const bool together = plan.blocks_per_filter > 1;
   if (together) {
-    scifuse::cuda::check(cudaMemsetAsync(work.arrivals, 0, sizeof(unsigned) * crews * work.kArrivalPitch, static_cast<cudaStream_t>(resources.stream)), "clear memory");
+    scifuse::cuda::check(
+        cudaMemsetAsync(work.arrivals, 0, sizeof(unsigned) * crews * work.kArrivalPitch,
+                        static_cast<cudaStream_t>(resources.stream)),
+        "clear memory");
   }
-  launch<cuda::series_tiled<M>>(queue, {plan.blocks_per_filter, threads, bytes, 1, crews, together}, io, params, work);
+  launch<cuda::series_tiled<M>>(queue, {plan.blocks_per_filter, threads, bytes, 1, crews, together},
+                                io, params, work);
 }
 
 template <class Real>

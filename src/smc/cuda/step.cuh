@@ -1,4 +1,5 @@
-// Launches a step, or resampling alone. Each type has its own file, so that they build side by side.
+// Launches a step, or resampling alone. Each type has its own file, so that they build side by
+// side.
 #pragma once
 
 #include "runtime/launch.h"
@@ -12,36 +13,49 @@ using scifuse::cuda::launch;
 using scifuse::cuda::Queue;
 
 template <class Real>
-void launch_placing(const Queue& queue, const StepIo<Real>& io, const Workspace<Real>& work, int64_t filters) {
-  const int threads = smaller(round_up(io.num_tiles, 32), kPlacingThreads), parts = placing_parts(io.num_tiles, threads);
-  launch<cuda::resample_place<Real>>(queue, {.blocks = filters, .threads = threads, .rows = parts + (io.log_likelihood ? 1 : 0)}, io, work);
+void launch_placing(const Queue& queue, const StepIo<Real>& io, const Workspace<Real>& work,
+                    int64_t filters) {
+  const int threads = smaller(round_up(io.num_tiles, 32), kPlacingThreads),
+            parts = placing_parts(io.num_tiles, threads);
+  launch<cuda::resample_place<Real>>(
+      queue, {.blocks = filters, .threads = threads, .rows = parts + (io.log_likelihood ? 1 : 0)},
+      io, work);
   if (io.resampling.scheme != Scheme::residual) return;
-  launch<cuda::resample_split<Real>>(queue, {filters * io.num_tiles, tile_threads(io.num_particles)}, io, work);
-  launch<cuda::resample_place_residuals<Real>>(queue, {.blocks = filters, .threads = threads, .rows = parts}, io, work);
+  launch<cuda::resample_split<Real>>(
+      queue, {filters * io.num_tiles, tile_threads(io.num_particles)}, io, work);
+  launch<cuda::resample_place_residuals<Real>>(
+      queue, {.blocks = filters, .threads = threads, .rows = parts}, io, work);
 }
 
 template <class Real>
-void launch_filling(const Queue& queue, const StepIo<Real>& io, const Workspace<Real>& work, int64_t filters) {
+void launch_filling(const Queue& queue, const StepIo<Real>& io, const Workspace<Real>& work,
+                    int64_t filters) {
   const int slots = io.resampling.num_slots;
-  launch<cuda::resample_fill<Real>>(queue, {filters * ceil_div(slots, kTile), tile_threads(larger(slots, io.num_particles))}, io, work);
+  launch<cuda::resample_fill<Real>>(
+      queue, {filters * ceil_div(slots, kTile), tile_threads(larger(slots, io.num_particles))}, io,
+      work);
 }
 
 template <class M, class Real>
-void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real> io, const Workspace<Real>& work, int64_t filters) {
+void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real> io,
+                 const Workspace<Real>& work, int64_t filters) {
   const int tiles = io.num_tiles, threads = tile_threads(io.num_particles);
   const int bytes = SharedLayout<M>(call.params, kStep, threads).bytes(threads, 0);
-  
-  io.launch_tiles = static_cast<uint32_t>(filters * tiles);
- // Further ahead, the tiles are evicted by the stores before they are read.
+
+  io.launch_filters = static_cast<uint32_t>(filters);
+  // Further ahead, the tiles are evicted by the stores before they are read.
   const int running = blocks_at_once<M>(queue.properties, kStep, 1, io.num_particles, bytes);
-  io.ahead = M::kWidth > 0 && filters * tiles > running && threads == kTileThreads ? running / 4 : 0;
-  if (const char* e = getenv("AHEAD")) io.ahead = io.ahead * atoi(e) / 100;  // DEV
+  io.ahead =
+      M::kWidth > 0 && filters * tiles > running && threads == kTileThreads ? running / 2 : 0;
   const auto launch_pass = [&](StepPass pass, int blocks_each, int cluster = 1) {
     with_spread<M>(queue.properties, io.num_particles, filters * tiles, [&]<int Spread>() {
-      launch<cuda::step<M, Spread>>(queue, {filters * blocks_each, block_threads(kStep, Spread, threads), bytes, cluster}, io, call.params, work, pass);
+      launch<cuda::step<M, Spread>>(
+          queue, {filters * blocks_each, block_threads(kStep, Spread, threads), bytes, cluster}, io,
+          call.params, work, pass);
     });
   };
-  if constexpr (M::kWidth == 0) launch<cuda::step_prepare<M>>(queue, {filters, 256}, io, call.params, work);
+  if constexpr (M::kWidth == 0)
+    launch<cuda::step_prepare<M>>(queue, {filters, 256}, io, call.params, work);
   if (!io.resample) return launch_pass(StepPass::weighted, tiles);
   if (call.plan.path == Path::resident) return launch_pass(StepPass::whole, tiles, tiles);
   launch_pass(StepPass::sums, tiles);
@@ -62,10 +76,12 @@ void run_on_cuda(const Call<StepIo, Real>& call) {
     const int64_t filters = smaller(at_once, plan.batch.count() - first);
     io.first_item = static_cast<uint32_t>(first);
     if (io.out_particles) {
-      with_model<Real>(plan.model_width, [&]<class M>() { launch_step<M>(queue, call, io, work, filters); });
+      with_model<Real>(plan.model_width,
+                       [&]<class M>() { launch_step<M>(queue, call, io, work, filters); });
       continue;
     }
-    launch<cuda::resample_sum<Real>>(queue, {filters * io.num_tiles, tile_threads(io.num_particles)}, io, work);
+    launch<cuda::resample_sum<Real>>(
+        queue, {filters * io.num_tiles, tile_threads(io.num_particles)}, io, work);
     launch_placing(queue, io, work, filters);
     launch_filling(queue, io, work, filters);
   }

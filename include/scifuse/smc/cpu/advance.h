@@ -19,17 +19,20 @@ struct Rows {
   int width;
   const int32_t* index = nullptr;
 
-  SCIFUSE_INLINE const Real* operator[](int k) const { return data + (index ? index[k] : k) * row_stride; }
+  SCIFUSE_INLINE const Real* operator[](int k) const {
+    return data + (index ? index[k] : k) * row_stride;
+  }
 
-  // Copies `count` rows from `first` to dense ones of `size`, padded with zeros. `Width` is the size
-  // to specialise for.
+  // Copies `count` rows from `first` to dense ones of `size`, padded with zeros. `Width` is the
+  // size to specialise for.
   template <int Width>
   SCIFUSE_INLINE void copy(int first, int count, Real* to, int64_t size) const {
     const Rows rows = *this;  // which the stores cannot then alias
     if (stride == 1 && width == Width && size == Width && index) {
 #pragma GCC unroll 8
       for (int64_t k = 0; k < count; ++k) {
-        std::memcpy(to + k * Width, rows.data + rows.index[first + k] * rows.row_stride, Width * sizeof(Real));
+        std::memcpy(to + k * Width, rows.data + rows.index[first + k] * rows.row_stride,
+                    Width * sizeof(Real));
       }
       return;
     }
@@ -54,19 +57,24 @@ class BatchReader {
   using State = RegisterState<V, (Width > 0 ? Width : kMaxComponents)>;
 
   SCIFUSE_INLINE BatchReader(const Rows<Real>& rows, int count)
-      : rows_(rows), count_(count),
-        in_place_(!rows.index && rows.stride == 1 && rows.width == Width && rows.row_stride == Width ? count & -kBuffered : 0) {}
+      : rows_(rows),
+        count_(count),
+        in_place_(!rows.index && rows.stride == 1 && rows.width == Width && rows.row_stride == Width
+                      ? count & -kBuffered
+                      : 0) {}
 
   // Lanes past the end are zero.
   SCIFUSE_INLINE void read(int k, State& state) {
     if constexpr (Width > 0) {
       if (k >= in_place_ && k % kBuffered == 0) refill(k);
-      load_rows(k < in_place_ ? rows_.data + k * Width : buffer_ + k % kBuffered * Width, state.component);
+      load_rows(k < in_place_ ? rows_.data + k * Width : buffer_ + k % kBuffered * Width,
+                state.component);
     } else {
       Real column[V::size] = {};
       const int lanes = smaller(int{V::size}, count_ - k);
       for (int d = 0; d < round_up(rows_.width, 4); ++d) {
-        for (int r = 0; r < lanes; ++r) column[r] = d < rows_.width ? rows_[k + r][d * rows_.stride] : 0;
+        for (int r = 0; r < lanes; ++r)
+          column[r] = d < rows_.width ? rows_[k + r][d * rows_.stride] : 0;
         state.component[d] = V::load_unaligned(column);
       }
     }
@@ -102,13 +110,61 @@ SCIFUSE_INLINE void store_state(Real* rows, int size, RegisterState<V, Capacity>
   }
 }
 
+// Draws for a run of batches at once, in three short loops. As one chain with the model, each batch
+// would be too long for the processor to overlap with the next.
 template <class V>
-struct DrawnNoise {
-  using W = WordBatch<typename V::value_type, typename V::arch_type>;
-  const Stream& stream;
-  int first_particle;
+class DrawnNoise {
+ public:
+  SCIFUSE_INLINE DrawnNoise(const Stream& stream, int first_particle, int count)
+      : stream_(stream), philox_(stream), first_particle_(first_particle), count_(count) {}
 
-  SCIFUSE_INLINE void normals(int group, V (&z)[4]) const { draw_normals(stream, W::counting_from(first_particle), group, z); }
+  // The batches come in order.
+  SCIFUSE_INLINE void move_to(int particle) {
+    batch_ = static_cast<unsigned>(particle) / V::size % kBatches;
+    if (batch_ > 0) return;
+    first_ = particle;
+    drawn_ = 0;
+  }
+
+  SCIFUSE_INLINE void normals(int group, V (&z)[4]) const {
+    if (group >= kGroups) return draw_alone(group, z);
+    if ((drawn_ >> group & 1) == 0) draw(group);
+    SCIFUSE_UNROLL
+    for (int k = 0; k < 4; ++k) z[k] = kept_[group][batch_][k];
+  }
+
+ private:
+  using W = WordBatch<typename V::value_type, typename V::arch_type>;
+  static constexpr int kBatches = 512 / sizeof(V) * 2, kGroups = 8;
+
+  SCIFUSE_COLD void draw(int group) const {
+    const int first = first_particle_ + first_,
+              batches = smaller(int{kBatches}, ceil_div(count_ - first_, int{V::size}));
+    auto* const kept = kept_[group];
+    for (int b = 0; b < batches; ++b)
+      draw_wholes(philox_, W::counting_from(first + b * V::size), group, kept[b]);
+    for (int b = 0; b < batches; ++b) {
+      kept[b][0] = normal_radius(kept[b][0]);
+      kept[b][2] = normal_radius(kept[b][2]);
+    }
+    for (int b = 0; b < batches; ++b) {
+      rotate(kept[b][0], kept[b][1]);
+      rotate(kept[b][2], kept[b][3]);
+    }
+    drawn_ |= 1U << group;
+  }
+
+  SCIFUSE_COLD void draw_alone(int group, V (&z)[4]) const {
+    draw_normals(stream_, W::counting_from(first_particle_ + first_ + batch_ * V::size), group, z);
+  }
+
+  Stream stream_;
+  Philox<W> philox_;
+  int first_particle_, count_;
+  int first_ = 0;
+  unsigned batch_ = 0;
+  mutable unsigned drawn_ = 0;  // a bit for each group
+  mutable V kept_[kGroups][kBatches][4];
 };
 
 template <class V, int Capacity>
@@ -147,8 +203,10 @@ void advance_tile(const M& prepared, const TileTask<Real>& given) {
     typename Reader::State state, next;
     particles.read(k, state);
     const V log_likelihood = advance(model, task.predict, task.state_size, state, next, noise);
-    (V::load_unaligned(task.log_weights + k) + log_likelihood).store_unaligned(task.log_weights + k);
-    store_state<kWidth>(task.to + k * (kWidth > 0 ? kWidth : task.state_size), task.state_size, next);
+    (V::load_unaligned(task.log_weights + k) + log_likelihood)
+        .store_unaligned(task.log_weights + k);
+    store_state<kWidth>(task.to + k * (kWidth > 0 ? kWidth : task.state_size), task.state_size,
+                        next);
   };
   if (task.normals.data) {
     Reader normals(task.normals, task.count);
@@ -158,9 +216,14 @@ void advance_tile(const M& prepared, const TileTask<Real>& given) {
       advance_batch(k, noise);
     }
   } else {
-    for (int k = 0; k < task.count; k += kLanes) advance_batch(k, DrawnNoise<V>{task.stream, task.first_particle + k});
+    DrawnNoise<V> noise(task.stream, task.first_particle, task.count);
+    for (int k = 0; k < task.count; k += kLanes) {
+      noise.move_to(k);
+      advance_batch(k, noise);
+    }
   }
-  std::fill(task.log_weights + task.count, task.log_weights + round_up(task.count, kPadding), -infinity<Real>());
+  std::fill(task.log_weights + task.count, task.log_weights + round_up(task.count, kPadding),
+            -infinity<Real>());
 }
 
 }  // namespace scifuse::smc::cpu

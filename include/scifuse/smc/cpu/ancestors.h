@@ -14,7 +14,8 @@ using TileAncestors = int32_t[kTile + kPadding];
 // The particles [begin, end) of one tile mark their slots, as far as they lie in [low, high].
 // marks[0] stands for slot `base`.
 template <class Arch>
-void mark_offspring(int32_t* marks, int base, int low, int high, const TileSlots& slots, const double* cumulative, int begin, int end) {
+void mark_offspring(int32_t* marks, int base, int low, int high, const TileSlots& slots,
+                    const double* cumulative, int begin, int end) {
   using Wide = xsimd::batch<double, Arch>;
   // Adding this to a slot leaves its place among the marks in the low bits.
   const Wide to_marks(0x1.8p52 - base), lowest(low), highest(high), total(slots.total);
@@ -33,16 +34,19 @@ void mark_offspring(int32_t* marks, int base, int low, int high, const TileSlots
 }
 
 template <class Arch>
-void find_systematic(const Weights& weights, int num_slots, int first, int count, TileAncestors& ancestors) {
+void find_systematic(const Weights& weights, int num_slots, int first, int count,
+                     TileAncestors& ancestors) {
   using Index = xsimd::batch<int32_t, Arch>;
   const bool all = count == num_slots;
-  const int begin = all ? 0 : weights.search(first), end = all ? weights.num_particles : weights.search(first + count - 1) + 1;
+  const int begin = all ? 0 : weights.search(first),
+            end = all ? weights.num_particles : weights.search(first + count - 1) + 1;
   std::fill_n(ancestors, round_up(count + 1, kPadding), 0);
   for (int tile = begin / kTile; tile * kTile < end; ++tile) {
     const TileSlots slots = weights.slots[tile];
     if (slots.begin == slots.end) continue;
-    mark_offspring<Arch>(ancestors, first, larger(slots.begin, first), smaller(slots.end, first + count), slots,
-                         weights.cumulative, larger(begin, tile * kTile), smaller(end, (tile + 1) * kTile));
+    mark_offspring<Arch>(ancestors, first, larger(slots.begin, first),
+                         smaller(slots.end, first + count), slots, weights.cumulative,
+                         larger(begin, tile * kTile), smaller(end, (tile + 1) * kTile));
   }
 
   const auto maximum = [](const Index& a, const Index& b) { return xsimd::max(a, b); };
@@ -58,8 +62,10 @@ template <class Arch, class Real>
 void find_ancestors(const Io<Real>& io, uint32_t item, const Stream& stream, const Weights& weights,
                     const Residuals& residuals, int first, int count, TileAncestors& ancestors) {
   const Resampling resampling = io.resampling;
-  if (resampling.scheme == Scheme::systematic) return find_systematic<Arch>(weights, resampling.num_slots, first, count, ancestors);
-  for (int k = 0; k < count; ++k) ancestors[k] = resampling.ancestor(io.batch, item, stream, weights, residuals, first + k);
+  if (resampling.scheme == Scheme::systematic)
+    return find_systematic<Arch>(weights, resampling.num_slots, first, count, ancestors);
+  for (int k = 0; k < count; ++k)
+    ancestors[k] = resampling.ancestor(io.batch, item, stream, weights, residuals, first + k);
 }
 
 }  // namespace scifuse::smc::cpu

@@ -11,13 +11,27 @@ SCIFUSE_INLINE xsimd::batch<T, Arch> permute(const xsimd::batch<T, Arch>& a,
                                              const xsimd::batch<T, Arch>& b) {
   using Native [[gnu::vector_size(sizeof(a))]] = T;
   return [&]<std::size_t... K>(std::index_sequence<K...>) __attribute__((always_inline)) {
-    const Native result = __builtin_shufflevector(reinterpret_cast<Native>(a.data), reinterpret_cast<Native>(b.data), Source(K, sizeof...(K))...);
+    const Native result =
+        __builtin_shufflevector(reinterpret_cast<Native>(a.data), reinterpret_cast<Native>(b.data),
+                                Source(K, sizeof...(K))...);
     return reinterpret_cast<decltype(a.data)>(result);
   }(std::make_index_sequence<xsimd::batch<T, Arch>::size>{});
 }
 
 template <int Width>
 constexpr int kRounds = std::countr_zero(unsigned{Width});
+
+// AVX2 shuffles cheaply only within each half of a register, so there each half is transposed
+// alone.
+template <class V>
+constexpr int kBlock = sizeof(V) == 32 ? V::size / 2 : V::size;
+
+// Applies a shuffle of two blocks to each pair of blocks.
+template <auto Source, int Block>
+constexpr int in_blocks(int k, int size) {
+  const int source = Source(k % Block, Block);
+  return k / Block * Block + source % Block + source / Block * size;
+}
 
 constexpr int even_lanes(int k, int) { return 2 * k; }
 constexpr int odd_lanes(int k, int) { return 2 * k + 1; }
@@ -29,18 +43,44 @@ constexpr int moved_up(int k, int size) {
   return size + k - Step;
 }
 
+// A register whose second block, if it has one, lies `gap` elements after its first.
+template <class V, class T>
+SCIFUSE_INLINE V load_blocks(const T* from, [[maybe_unused]] int gap) {
+#ifdef __AVX__
+  if constexpr (sizeof(V) == 32) {
+    const xsimd::batch<float, typename V::arch_type> both = _mm256_loadu2_m128(
+        reinterpret_cast<const float*>(from + gap), reinterpret_cast<const float*>(from));
+    return xsimd::bitwise_cast<T>(both);
+  }
+#endif
+  return V::load_unaligned(from);
+}
+
+template <class V, class T>
+SCIFUSE_INLINE void store_blocks(T* to, [[maybe_unused]] int gap, const V& x) {
+#ifdef __AVX__
+  if constexpr (sizeof(V) == 32) {
+    return _mm256_storeu2_m128(reinterpret_cast<float*>(to + gap), reinterpret_cast<float*>(to),
+                               xsimd::bitwise_cast<float>(x));
+  }
+#endif
+  x.store_unaligned(to);
+}
+
 // `rows` holds one row of Width, a power of two, for each lane.
 template <class V, int Width>
 SCIFUSE_INLINE void load_rows(const typename V::value_type* rows, V (&component)[Width]) {
   SCIFUSE_UNROLL
-  for (int k = 0; k < Width; ++k) component[k] = V::load_unaligned(rows + k * V::size);
+  for (int k = 0; k < Width; ++k)
+    component[k] = load_blocks<V>(rows + k * kBlock<V>, Width * kBlock<V>);
   SCIFUSE_UNROLL
   for (int round = 0; round < kRounds<Width>; ++round) {
     V split[Width];
     SCIFUSE_UNROLL
     for (int k = 0; k < Width / 2; ++k) {
-      split[k] = permute<even_lanes>(component[2 * k], component[2 * k + 1]);
-      split[Width / 2 + k] = permute<odd_lanes>(component[2 * k], component[2 * k + 1]);
+      split[k] = permute<in_blocks<even_lanes, kBlock<V>>>(component[2 * k], component[2 * k + 1]);
+      split[Width / 2 + k] =
+          permute<in_blocks<odd_lanes, kBlock<V>>>(component[2 * k], component[2 * k + 1]);
     }
     SCIFUSE_UNROLL
     for (int k = 0; k < Width; ++k) component[k] = split[k];
@@ -55,23 +95,30 @@ SCIFUSE_INLINE void store_rows(typename V::value_type* rows, V (&component)[Widt
     V merged[Width];
     SCIFUSE_UNROLL
     for (int k = 0; k < Width / 2; ++k) {
-      merged[2 * k] = permute<low_halves>(component[k], component[Width / 2 + k]);
-      merged[2 * k + 1] = permute<high_halves>(component[k], component[Width / 2 + k]);
+      merged[2 * k] =
+          permute<in_blocks<low_halves, kBlock<V>>>(component[k], component[Width / 2 + k]);
+      merged[2 * k + 1] =
+          permute<in_blocks<high_halves, kBlock<V>>>(component[k], component[Width / 2 + k]);
     }
     SCIFUSE_UNROLL
     for (int k = 0; k < Width; ++k) component[k] = merged[k];
   }
   SCIFUSE_UNROLL
-  for (int k = 0; k < Width; ++k) component[k].store_unaligned(rows + k * V::size);
+  for (int k = 0; k < Width; ++k)
+    store_blocks(rows + k * kBlock<V>, Width * kBlock<V>, component[k]);
 }
 
 // Inclusive. Zero must be neutral for `combine`.
 template <int Step = 1, class V, class Combine>
 SCIFUSE_INLINE V scan_lanes(const V& x, Combine combine) {
-  if constexpr (Step >= V::size) {
-    return x;
+  if constexpr (Step < kBlock<V>) {
+    return scan_lanes<2 * Step>(combine(x, permute<in_blocks<moved_up<Step>, kBlock<V>>>(V(0), x)),
+                                combine);
+  } else if constexpr (Step < V::size) {
+    const V ends = permute<in_blocks<last_lane, kBlock<V>>>(x, x);
+    return combine(x, permute<moved_up<Step>>(V(0), ends));
   } else {
-    return scan_lanes<2 * Step>(combine(x, permute<moved_up<Step>>(V(0), x)), combine);
+    return x;
   }
 }
 

@@ -19,7 +19,9 @@ struct Math<xsimd::batch<T, Arch>> {
   using Bits = xsimd::batch<xsimd::as_integer_t<T>, Arch>;
 
   static SCIFUSE_INLINE V splat(T x) { return V(x); }
-  static SCIFUSE_INLINE V mul_add(const V& a, const V& b, const V& c) { return xsimd::fma(a, b, c); }
+  static SCIFUSE_INLINE V mul_add(const V& a, const V& b, const V& c) {
+    return xsimd::fma(a, b, c);
+  }
   static SCIFUSE_INLINE V abs(const V& x) { return xsimd::abs(x); }
   static SCIFUSE_INLINE V sqrt(const V& x) { return xsimd::sqrt(x); }
 
@@ -30,7 +32,8 @@ struct Math<xsimd::batch<T, Arch>> {
     } else {
       const V clamped = xsimd::max(x, V(-100));
       const V shifted = clamped + V(kRounder);
-      const V power = polynomial(clamped - (shifted - V(kRounder)), 1.0F, 0.6931472F, 0.24022648F, 0.055503324F, 0.009618437F, 0.0013398875F, 0.0001535336F);
+      const V power = polynomial(clamped - (shifted - V(kRounder)), 1.0F, 0.6931472F, 0.24022648F,
+                                 0.055503324F, 0.009618437F, 0.0013398875F, 0.0001535336F);
       return number(bits(power) + (bits(shifted) << 23));
     }
   }
@@ -42,13 +45,14 @@ struct Math<xsimd::batch<T, Arch>> {
       constexpr int32_t kRootHalf = 0x3f3504f3;
       const Bits exponent = (bits(x) - Bits(kRootHalf)) >> 23;
       const V excess = number(bits(x) - (exponent << 23)) - V(1);
-      const V ratio = polynomial(excess, 1.442695F, -0.7213472F, 0.48091027F, -0.36071625F, 0.28793907F, -0.2386758F, 0.21521251F, -0.20893306F, 0.12926264F);
+      const V ratio = polynomial(excess, 1.442695F, -0.7213472F, 0.48091027F, -0.36071625F,
+                                 0.28793907F, -0.2386758F, 0.21521251F, -0.20893306F, 0.12926264F);
       return xsimd::abs(mul_add(excess, ratio, xsimd::to_float(exponent)));
     }
   }
 
   static SCIFUSE_INLINE void sincos_turns(const V& x, T unit, V& sin, V& cos) {
- const V turns = x * V(unit);
+    const V turns = x * V(unit);
     if constexpr (sizeof(T) == 8) {
       std::tie(sin, cos) = xsimd::sincos(turns * V(6.283185307179586));
     } else {
@@ -56,7 +60,9 @@ struct Math<xsimd::batch<T, Arch>> {
       const V shifted = mul_add(turns, V(2), V(kRounder));
       const V sign = number(bits(shifted) << 31);
       const V rest = mul_add(shifted - V(kRounder), V(-0.5F), turns), square = rest * rest;
-      sin = (rest * polynomial(square, 6.283185F, -41.341656F, 81.601006F, -76.54978F, 39.536705F)) ^ sign;
+      sin =
+          (rest * polynomial(square, 6.283185F, -41.341656F, 81.601006F, -76.54978F, 39.536705F)) ^
+          sign;
       cos = polynomial(square, 1.0F, -19.739182F, 64.93522F, -85.254005F, 56.340637F) ^ sign;
     }
   }

@@ -14,7 +14,8 @@ void load_log_weights(const Io<Real>& io, uint32_t item, int tile, Real* to) {
   const int count = io.tile_size(tile);
   const int64_t stride = io.log_weights.stride[0];
   if (io.log_weights.data) {
-    const Real* from = io.log_weights.template at<Real>(io.batch, item) + int64_t{tile} * kTile * stride;
+    const Real* from =
+        io.log_weights.template at<Real>(io.batch, item) + int64_t{tile} * kTile * stride;
     for (int k = 0; k < count; ++k) to[k] = from[k * stride];
   } else {
     std::fill_n(to, count, io.equal_log_weight);
@@ -55,7 +56,8 @@ WeighedTile<Real> weigh_tile(const Real* log_weights, int count, double* cumulat
     total += splat_last(scanned);
   };
   for (int k = 0; k < count; k += V::size) {
-    const V weights = scale.weight(V::load_unaligned(log_weights + k)), whole = scale.quantise(weights);
+    const V weights = scale.weight(V::load_unaligned(log_weights + k)),
+            whole = scale.quantise(weights);
     // Squaring the whole numbers rather than the weights meets no subnormal, which would be slow.
     squares = xsimd::fma(whole, whole, squares);
     if constexpr (sizeof(Real) == 8) {
@@ -66,15 +68,16 @@ WeighedTile<Real> weigh_tile(const Real* log_weights, int count, double* cumulat
       add(halves[1], k + Wide::size);
     }
   }
-  return {scale, {scale.exponent, cumulative ? total.first() : xsimd::reduce_add(total)},
+  return {scale,
+          {scale.exponent, cumulative ? total.first() : xsimd::reduce_add(total)},
           sum_of_squares(scale.exponent, xsimd::reduce_add(squares) / (kWeightUnit * kWeightUnit))};
 }
 
 // `states` has a row of `Width` (or of `size`, if that is 0) for each lane of whole batches.
 // Component d goes to moments[d * pitch].
 template <class Arch, int Width, class Real>
-void sum_moments(const TileScale<Real>& scale, const Real* log_weights, const Real* states, int count, int size,
-                 TileMoments* moments, int64_t pitch) {
+void sum_moments(const TileScale<Real>& scale, const Real* log_weights, const Real* states,
+                 int count, int size, TileMoments* moments, int64_t pitch) {
   using V = xsimd::batch<Real, Arch>;
   const Real* heaviest = std::find(log_weights, log_weights + count - 1, scale.peak);
   const Real* centre = states + (heaviest - log_weights) * (Width > 0 ? Width : size);
@@ -90,12 +93,14 @@ void sum_moments(const TileScale<Real>& scale, const Real* log_weights, const Re
       load_rows(states + k * Width, x);
       SCIFUSE_UNROLL
       for (int d = 0; d < Width; ++d) {
-        const V gap = xsimd::select(weight > V(0), x[d] - V(centre[d]), V(0)), weighted = weight * gap;
+        const V gap = xsimd::select(weight > V(0), x[d] - V(centre[d]), V(0)),
+                weighted = weight * gap;
         first[d] += weighted;
         second[d] = xsimd::fma(weighted, gap, second[d]);
       }
     }
-    for (int d = 0; d < size; ++d) moments[d * pitch] = {centre[d], xsimd::reduce_add(first[d]), xsimd::reduce_add(second[d])};
+    for (int d = 0; d < size; ++d)
+      moments[d * pitch] = {centre[d], xsimd::reduce_add(first[d]), xsimd::reduce_add(second[d])};
   } else {
     double first[kMaxComponents] = {}, second[kMaxComponents] = {};
     Real weight[V::size];

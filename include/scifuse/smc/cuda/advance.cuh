@@ -11,7 +11,8 @@ template <class Real>
 __device__ Stream uniform_stream(const Io<Real>& io, uint32_t item) {
   Stream stream = io.stream(item);
   const auto half = [&](int shift) {
-    return uint64_t{__reduce_or_sync(kFullWarp, static_cast<uint32_t>(stream.key >> shift))} << shift;
+    return uint64_t{__reduce_or_sync(kFullWarp, static_cast<uint32_t>(stream.key >> shift))}
+           << shift;
   };
   stream.key = half(0) | half(32);
   return stream;
@@ -28,15 +29,19 @@ struct Noise {
     Vector<Real, 4> four[Lanes];
     if (!given || !given->data) {
       SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k) draw_normals<Real, uint32_t>(stream, particle.lane[k], group, four[k].element);
+      for (int k = 0; k < Lanes; ++k)
+        draw_normals<Real, uint32_t>(stream, particle.lane[k], group, four[k].element);
     } else if (given->template in_vectors<4>()) {
       SCIFUSE_UNROLL
       for (int k = 0; k < Lanes; ++k) {
-        four[k] = *reinterpret_cast<const Vector<Real, 4>*>(given->at(smaller(particle.lane[k], last_particle), 0) + 4 * group);
+        four[k] = *reinterpret_cast<const Vector<Real, 4>*>(
+            given->at(smaller(particle.lane[k], last_particle), 0) + 4 * group);
       }
     } else {
       SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k) four[k] = given->template components<4>(smaller(particle.lane[k], last_particle), 4 * group);
+      for (int k = 0; k < Lanes; ++k)
+        four[k] =
+            given->template components<4>(smaller(particle.lane[k], last_particle), 4 * group);
     }
     SCIFUSE_UNROLL
     for (int e = 0; e < 4 * Lanes; ++e) z[e % 4].lane[e / 4] = four[e / 4].element[e % 4];
@@ -49,7 +54,7 @@ struct Block {
   using Real = typename M::Real;
   using States = SharedRows<Real, larger(M::kWidth, 2)>;
   static constexpr bool kInShared = M::kWidth > 0;
- static constexpr int kShare = kChunk / Spread;  // rows that a warp runs the model on
+  static constexpr int kShare = kChunk / Spread;  // rows that a warp runs the model on
 
   Real* scratch;
   int* marks;
@@ -59,14 +64,15 @@ struct Block {
   Real* moments;
   int first = 0;
   int count = 0;
- int warps;  // that own a chunk
+  int warps;  // that own a chunk
   int warp = uniform_warp_index();
-  
 
-  __device__ Block(const typename M::Params& params, Holding holding, int workers) : warps(workers / (32 * Spread)) {
+  __device__ Block(const typename M::Params& params, Holding holding, int workers)
+      : warps(workers / (32 * Spread)) {
     extern __shared__ __align__(16) unsigned char start[];
     // Otherwise the compiler derives this address anew, from a special register, at each use.
-    auto* const memory = static_cast<unsigned char*>(__cvta_shared_to_generic(__reduce_or_sync(kFullWarp, shared_address(start))));
+    auto* const memory = static_cast<unsigned char*>(
+        __cvta_shared_to_generic(__reduce_or_sync(kFullWarp, shared_address(start))));
     const SharedLayout<M> at(params, holding, workers / Spread);
     scratch = reinterpret_cast<Real*>(memory);
     marks = reinterpret_cast<int*>(memory + at.marks);
@@ -88,13 +94,16 @@ struct Block {
 
   // Starts to load the warp's share of a filter's states.
   __device__ void stage(const Rows<Real>& filter) const {
-    const bool dense = filter.width == M::kWidth && filter.row_stride == M::kWidth && filter.template in_vectors<States::kVector>();
-    if (dense && (warp + 1) * kShare <= count) return states.stage_dense(filter.data + int64_t{first} * M::kWidth, warp * kShare, kShare);
+    const bool dense = filter.width == M::kWidth && filter.row_stride == M::kWidth &&
+                       filter.template in_vectors<States::kVector>();
+    if (dense && (warp + 1) * kShare <= count)
+      return states.stage_dense(filter.data + int64_t{first} * M::kWidth, warp * kShare, kShare);
     states.stage(filter, warp * kShare, kShare, [&](int row) { return particle(row); });
   }
 
   // The warp prepares every stride-th part. A barrier must follow.
-  __device__ void prepare(const typename M::Params& params, const BatchShape& batch, const Occasion& occasion, int first_part, int stride) const {
+  __device__ void prepare(const typename M::Params& params, const BatchShape& batch,
+                          const Occasion& occasion, int first_part, int stride) const {
     SCIFUSE_NO_UNROLL
     for (int part = first_part; part < M::parts(params, occasion); part += stride) {
       M::template prepare<WarpTeam>(part, params, batch, occasion, scratch);
@@ -104,18 +113,22 @@ struct Block {
   // Moves particle source(row) of `from` on to `row` of `to`, and leaves prior(row) plus its
   // log-likelihood in `log_weights`.
   template <class From, class To, class Source, class Prior>
-  __device__ void advance(const M& model, bool predict, const Stream& stream, const Rows<Real>* normals,
-                          const From& from, const To& to, Source source, Prior prior) const {
+  __device__ void advance(const M& model, bool predict, const Stream& stream,
+                          const Rows<Real>* normals, const From& from, const To& to, Source source,
+                          Prior prior) const {
     constexpr int kLanes = M::kLanes;
     using Index = Pack<int, kLanes>;
     int start = warp * kShare;
- const int limit = start + kShare, end = smaller(limit, count);
+    const int limit = start + kShare, end = smaller(limit, count);
     SCIFUSE_NO_UNROLL
     for (; start < end; start += 32 * kLanes) {
       const Index row = Index::from([&](int k) { return start + 32 * k + lane_index(); });
       // In global memory there is no spare row to write, so those lanes do the last one's work.
-      const Index own = Index::from([&](int k) { return kInShared ? row.lane[k] : smaller(row.lane[k], count - 1); });
-      const Noise<Real, kLanes> noise{stream, normals, Index::from([&](int k) { return first + own.lane[k]; }), first + count - 1};
+      const Index own = Index::from(
+          [&](int k) { return kInShared ? row.lane[k] : smaller(row.lane[k], count - 1); });
+      const Noise<Real, kLanes> noise{stream, normals,
+                                      Index::from([&](int k) { return first + own.lane[k]; }),
+                                      first + count - 1};
       const auto state = from.load(Index::from([&](int k) { return source(own.lane[k]); }));
       Pack<Real, kLanes> log_likelihood;
       if constexpr (kInShared) {
@@ -139,8 +152,8 @@ struct Block {
 
   // Copies the states from shared memory to the block's own rows of a filter's dense array.
   __device__ void write_states(Real* filter, int width) const {
-    copy_rows<M::kWidth>(filter + int64_t{first} * width, states.data, States::kPitch, width, chunk_start(), 0, count,
-                         [](int row) { return row; });
+    copy_rows<M::kWidth>(filter + int64_t{first} * width, states.data, States::kPitch, width,
+                         chunk_start(), 0, count, [](int row) { return row; });
   }
 
   __device__ void write_log_weights(Real* filter) const {
@@ -150,12 +163,15 @@ struct Block {
 
 // The kItems log-weights from `own`, within a tile of `count`.
 template <class Real>
-__device__ Vector<Real, kItems> load_log_weights(const Real* tile, int64_t stride, int count, int own = BlockTeam::rank() * kItems) {
+__device__ Vector<Real, kItems> load_log_weights(const Real* tile, int64_t stride, int count,
+                                                 int own = BlockTeam::rank() * kItems) {
   const Real* from = tile + own * stride;
-  if (stride == 1 && own + kItems <= count && is_aligned(from, 16)) return *reinterpret_cast<const Vector<Real, kItems>*>(from);
+  if (stride == 1 && own + kItems <= count && is_aligned(from, 16))
+    return *reinterpret_cast<const Vector<Real, kItems>*>(from);
   Vector<Real, kItems> items;
   SCIFUSE_UNROLL
-  for (int k = 0; k < kItems; ++k, from += stride) items.element[k] = own + k < count ? *from : -infinity<Real>();
+  for (int k = 0; k < kItems; ++k, from += stride)
+    items.element[k] = own + k < count ? *from : -infinity<Real>();
   return items;
 }
 
@@ -166,7 +182,8 @@ __device__ const Real* given_log_weights(const Io<Real>& io, uint32_t item, int 
 }
 
 template <class Real>
-__device__ Vector<Real, kItems> load_log_weights(const Io<Real>& io, uint32_t item, int first, int count) {
+__device__ Vector<Real, kItems> load_log_weights(const Io<Real>& io, uint32_t item, int first,
+                                                 int count) {
   return load_log_weights(given_log_weights(io, item, first), io.log_weights.stride[0], count);
 }
 

@@ -1,6 +1,7 @@
-// Finds the ancestors of a window of slots, in shared memory. Systematic resampling needs no search:
-// each particle marks its first slot, and each start of a chunk that it covers. After a barrier, a
-// running maximum along each chunk fills the gaps. Marks must be clear before they are set.
+// Finds the ancestors of a window of slots, in shared memory. Systematic resampling needs no
+// search: each particle marks its first slot, and each start of a chunk that it covers. After a
+// barrier, a running maximum along each chunk fills the gaps. Marks must be clear before they are
+// set.
 #pragma once
 
 #include "scifuse/smc/cuda/weigh.cuh"
@@ -10,7 +11,8 @@ namespace scifuse::smc::cuda {
 // A thread's particles, from `particle` on, mark those of their slots that lie in [low, high).
 // mark(slot) gives a reference to the slot's mark.
 template <class Mark>
-__device__ void mark_offspring(Mark mark, int low, int high, const TileSlots& slots, const Cumulative& cumulative, int particle) {
+__device__ void mark_offspring(Mark mark, int low, int high, const TileSlots& slots,
+                               const Cumulative& cumulative, int particle) {
   int edge[kItems + 1];
   SCIFUSE_UNROLL
   for (int k = 0; k <= kItems; ++k) {
@@ -18,7 +20,7 @@ __device__ void mark_offspring(Mark mark, int low, int high, const TileSlots& sl
     const int ceiling = __double2loint(__dadd_ru(slots.position(cumulative.at[k]), 0x1.8p52));
     edge[k] = cumulative.at[k] == slots.total ? high : max(min(ceiling, high), low);
   }
-  
+
   SCIFUSE_UNROLL
   for (int k = 0; k < kItems; ++k) {
     if (edge[k] < edge[k + 1]) mark(edge[k]) = particle + k;
@@ -50,7 +52,8 @@ __device__ inline void fill_gaps(int* chunk) {
 __device__ inline void keep_particles(int* marks, int first, int count) {
   Vector<int, kItems> items;
   SCIFUSE_UNROLL
-  for (int k = 0; k < kItems; ++k) items.element[k] = first + min(BlockTeam::rank() * kItems + k, count - 1);
+  for (int k = 0; k < kItems; ++k)
+    items.element[k] = first + min(BlockTeam::rank() * kItems + k, count - 1);
   own_items(marks) = items;
   __syncwarp();
 }
@@ -67,12 +70,15 @@ __device__ inline int owner_of(const TileSlots* slots, unsigned tiles, int slot)
 }
 
 template <class Real>
-__device__ __noinline__ void search_ancestors(const Io<Real>& io, uint32_t item, Stream stream, Weights weights,
-                                              Residuals residuals, int* marks, int first, int count) {
+__device__ __noinline__ void search_ancestors(const Io<Real>& io, uint32_t item, Stream stream,
+                                              Weights weights, Residuals residuals, int* marks,
+                                              int first, int count) {
   SCIFUSE_NO_UNROLL
   for (int k = 0; k < kItems; ++k) {
     const int row = striped_row(k);
-    marks[row] = row < count ? io.resampling.ancestor(io.batch, item, stream, weights, residuals, first + row) : 0;
+    marks[row] = row < count ? io.resampling.ancestor(io.batch, item, stream, weights, residuals,
+                                                      first + row)
+                             : 0;
   }
   __syncwarp();
 }
@@ -83,22 +89,25 @@ inline constexpr int kMostMarkedTiles = 8;
 // The ancestors of the `count` slots from `first`, from weights that other blocks have published.
 // search() must call search_ancestors().
 template <class Search>
-__device__ void pull_ancestors(Scheme scheme, const Weights& weights, int* marks, int first, int count, Search search) {
+__device__ void pull_ancestors(Scheme scheme, const Weights& weights, int* marks, int first,
+                               int count, Search search) {
   const int tiles = weights.tiles(), end = first + count;
   if (scheme != Scheme::systematic) return search();
   int tile = owner_of(weights.slots, tiles, first);
   if (weights.slots[min(tile + kMostMarkedTiles, tiles) - 1].end < end) return search();
 
   // A window seldom lies within one tile, so the next is on its way as the first is marked.
-  if (tile + 1 < tiles) prefetch_to_l2(weights.cumulative + (tile + 1) * kTile + threadIdx.x * kItems);
+  if (tile + 1 < tiles)
+    prefetch_to_l2(weights.cumulative + (tile + 1) * kTile + threadIdx.x * kItems);
   SCIFUSE_NO_UNROLL
   for (int done = first; done < end; ++tile) {
     const TileSlots slots = weights.slots[tile];
     if (slots.end <= done) continue;
     const int stop = min(slots.end, end);
     if (BlockTeam::rank() < threads_for(weights.num_particles - tile * kTile)) {
-      mark_offspring([&](int slot) -> int& { return marks[slot - first]; }, done, stop, slots, Cumulative::load(weights.cumulative + tile * kTile),
-                     tile * kTile + BlockTeam::rank() * kItems);
+      mark_offspring([&](int slot) -> int& { return marks[slot - first]; }, done, stop, slots,
+                     Cumulative::load(weights.cumulative + tile * kTile),
+                     tile* kTile + BlockTeam::rank() * kItems);
     }
     done = stop;
   }

@@ -25,9 +25,11 @@ struct Cluster {
   }
 
   // Every thread of the cluster arrives, and waits before it arrives again.
-  static __device__ void arrive() { SCIFUSE_CLUSTER_ASM("barrier.cluster.arrive;" ::: "memory"); }
-  static __device__ void arrive_without_fence() { SCIFUSE_CLUSTER_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-  static __device__ void wait() { SCIFUSE_CLUSTER_ASM("barrier.cluster.wait;" ::: "memory"); }
+  static __device__ void arrive() { SCIFUSE_CLUSTER_ASM("barrier.cluster.arrive;" :: : "memory"); }
+  static __device__ void arrive_without_fence() {
+    SCIFUSE_CLUSTER_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
+  }
+  static __device__ void wait() { SCIFUSE_CLUSTER_ASM("barrier.cluster.wait;" :: : "memory"); }
 
   template <class T>
   static __device__ T* in_block(T* shared, [[maybe_unused]] unsigned block) {
@@ -37,21 +39,25 @@ struct Cluster {
 };
 
 // Each block sends two sums to all the others, in rounds. Messages complete on the receiver's own
-// barrier, so neither side needs a fence across the device. No block may be two rounds ahead of another.
+// barrier, so neither side needs a fence across the device. No block may be two rounds ahead of
+// another.
 struct Mailbox {
   WeightSum sums[2][2][kMaxClusterTiles];  // round, which, sender
   uint64_t barrier;
 
   // By one thread, before a cluster barrier: shared memory may be written only once its block runs.
   __device__ void open(int blocks) {
-    SCIFUSE_CLUSTER_ASM("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(&barrier)) : "memory");
+    SCIFUSE_CLUSTER_ASM(
+        "mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(&barrier)) : "memory");
     expect(blocks);
-    SCIFUSE_CLUSTER_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
+    SCIFUSE_CLUSTER_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
   }
 
   // By one thread, for each round after the first.
   __device__ void expect([[maybe_unused]] int blocks) {
-    SCIFUSE_CLUSTER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(blocks * 2 * int{sizeof(WeightSum)}) : "memory");
+    SCIFUSE_CLUSTER_ASM(
+        "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+        "r"(blocks * 2 * int{sizeof(WeightSum)}) : "memory");
   }
 
   // By one warp.
@@ -60,15 +66,21 @@ struct Mailbox {
       send(&sums[round][0][Cluster::rank()], first);
       send(&sums[round][1][Cluster::rank()], second);
     }
-    SCIFUSE_CLUSTER_ASM("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::"r"(shared_address(&barrier)), "r"(round) : "memory");
+    SCIFUSE_CLUSTER_ASM(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::
+            "r"(shared_address(&barrier)),
+        "r"(round) : "memory");
   }
 
  private:
   __device__ void send([[maybe_unused]] WeightSum* place, [[maybe_unused]] const WeightSum& sum) {
     SCIFUSE_CLUSTER_ASM(
-        "{.reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [to], {%3, %4}, [done];}" ::"r"(shared_address(place)),
-        "r"(shared_address(&barrier)), "r"(lane_index()), "d"(sum.exponent), "d"(sum.total) : "memory");
+        "{.reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, "
+        "%1, %2;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [to], {%3, %4}, [done];}" ::
+            "r"(shared_address(place)),
+        "r"(shared_address(&barrier)), "r"(lane_index()), "d"(sum.exponent),
+        "d"(sum.total) : "memory");
   }
 };
 

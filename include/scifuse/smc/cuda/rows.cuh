@@ -25,16 +25,20 @@ struct Rows {
   int width;
 
   static __device__ Rows of(const Strided& array, const Io<Real>& io, uint32_t item) {
-    return {const_cast<Real*>(array.at<Real>(io.batch, item)), array.stride[0], array.stride[1], io.state_size};
+    return {const_cast<Real*>(array.at<Real>(io.batch, item)), array.stride[0], array.stride[1],
+            io.state_size};
   }
   static __device__ Rows dense(Real* data, int width) { return {data, width, 1, width}; }
 
-  __device__ Real* at(uint32_t row, uint32_t d) const { return data + row * row_stride + d * stride; }
+  __device__ Real* at(uint32_t row, uint32_t d) const {
+    return data + row * row_stride + d * stride;
+  }
 
   // Whether every row is a whole number of aligned vectors of N.
   template <int N>
   __device__ bool in_vectors() const {
-    const auto bits = static_cast<uint32_t>(reinterpret_cast<uint64_t>(data) / sizeof(Real) | row_stride | width);
+    const auto bits =
+        static_cast<uint32_t>(reinterpret_cast<uint64_t>(data) / sizeof(Real) | row_stride | width);
     return stride == 1 && bits % N == 0;
   }
 
@@ -89,7 +93,9 @@ struct SharedRows {
       for (unsigned row = own; row < first + count; row += 4 * kStep) {
         SCIFUSE_UNROLL
         for (unsigned k = 0; k < 4 * kStep; k += kStep) {
-          copy_async<N * sizeof(Real)>(data + (row + k) * kPitch + d, column + static_cast<uint32_t>(source(row + k)) * from.row_stride, read);
+          copy_async<N * sizeof(Real)>(
+              data + (row + k) * kPitch + d,
+              column + static_cast<uint32_t>(source(row + k)) * from.row_stride, read);
         }
       }
     };
@@ -104,7 +110,9 @@ struct SharedRows {
     SCIFUSE_NO_UNROLL
     for (unsigned row = first + lane_index() / kPieces; row < first + count; row += 4 * kStep) {
       SCIFUSE_UNROLL
-      for (unsigned k = 0; k < 4 * kStep; k += kStep) copy_async<kVector * sizeof(Real)>(data + row * kPitch + d + k * kPitch, from + row * Width + d + k * Width);
+      for (unsigned k = 0; k < 4 * kStep; k += kStep)
+        copy_async<kVector * sizeof(Real)>(data + row * kPitch + d + k * kPitch,
+                                           from + row * Width + d + k * Width);
     }
   }
 
@@ -132,7 +140,8 @@ struct SharedRows {
   }
 
   template <int Lanes>
-  __device__ void store(const Pack<int, Lanes>& row, const RegisterState<Pack<Real, Lanes>, Width>& state) const {
+  __device__ void store(const Pack<int, Lanes>& row,
+                        const RegisterState<Pack<Real, Lanes>, Width>& state) const {
     SCIFUSE_UNROLL
     for (int k = 0; k < Lanes; ++k) {
       Vector<Real, Width> vector;
@@ -147,29 +156,33 @@ struct SharedRows {
 // each from row source(row) of `from`, which must exist for all of them. `Width` is the row size to
 // specialise for.
 template <int Width, class Real, class Source>
-__device__ void copy_rows(Real* to, const Real* from, int pitch, int width, int chunk, int begin, int end, Source source) {
+__device__ void copy_rows(Real* to, const Real* from, int pitch, int width, int chunk, int begin,
+                          int end, Source source) {
   const auto copy = [&]<unsigned Pieces, unsigned N>() {
     using Piece = Vector<Real, N>;
     const unsigned pieces = Pieces > 0 ? Pieces : width / N;
     // Exact for the 2^16 pieces of a chunk of rows of at most 256.
     const unsigned reciprocal = (1 << 24) / pieces + 1;
     Piece* const target = reinterpret_cast<Piece*>(to) + chunk * pieces;
-    const unsigned skipped = larger(begin - chunk, 0) * pieces, count = larger(end - larger(begin, chunk), 0) * pieces;
+    const unsigned skipped = larger(begin - chunk, 0) * pieces,
+                   count = larger(end - larger(begin, chunk), 0) * pieces;
     constexpr int kAtOnce = 4;
     const auto move = [&](unsigned first) {
       Piece moved[kAtOnce];
       SCIFUSE_UNROLL
       for (int k = 0; k < kAtOnce; ++k) {
         const unsigned e = first + 32 * k, row = Pieces > 0 ? e / pieces : e * reciprocal >> 24;
-        moved[k] = reinterpret_cast<const Piece*>(from + int64_t{source(chunk + row)} * pitch)[e - row * pieces];
+        moved[k] = reinterpret_cast<const Piece*>(from + int64_t{source(chunk + row)} *
+                                                             pitch)[e - row * pieces];
       }
       SCIFUSE_UNROLL
       for (int k = 0; k < kAtOnce; ++k) {
         if (first + 32 * k - skipped < count) (target + first)[32 * k] = moved[k];
       }
     };
-SCIFUSE_NO_UNROLL
-    for (unsigned first = 0; first < kChunk * pieces; first += 32 * kAtOnce) move(first + lane_index());
+    SCIFUSE_NO_UNROLL
+    for (unsigned first = 0; first < kChunk * pieces; first += 32 * kAtOnce)
+      move(first + lane_index());
   };
   constexpr int kVector = 16 / sizeof(Real), kPiece = smaller(Width, kVector);
   if constexpr (Width > 0) {

@@ -41,8 +41,13 @@ class ResidentSeries {
     bool resample;
   };
 
-  __device__ ResidentSeries(const SeriesIo<Real>& io, const typename M::Params& params, uint32_t item, Shared& shared)
-      : io_(io), params_(params), item_(item), shared_(shared), block_(params, kResidentSeries, worker_threads()) {
+  __device__ ResidentSeries(const SeriesIo<Real>& io, const typename M::Params& params,
+                            uint32_t item, Shared& shared)
+      : io_(io),
+        params_(params),
+        item_(item),
+        shared_(shared),
+        block_(params, kResidentSeries, worker_threads()) {
     block_.take_tile(io, Cluster::rank());
   }
 
@@ -63,12 +68,17 @@ class ResidentSeries {
 
  private:
   __device__ bool alone() const { return io_.num_tiles == 1; }
-  __device__ Summary<Real> summary() const { return {&shared_.heaviest, block_.moments, io_.state_size, block_.warps}; }
-  __device__ Real* scratch(int step) const { return block_.scratch + (step & 1) * M::scratch_size(params_); }
+  __device__ Summary<Real> summary() const {
+    return {&shared_.heaviest, block_.moments, io_.state_size, block_.warps};
+  }
+  __device__ Real* scratch(int step) const {
+    return block_.scratch + (step & 1) * M::scratch_size(params_);
+  }
 
   __device__ void work() {
     block_.stage(Rows<Real>::of(io_.particles, io_, item_));
- if (block_.owns_chunk()) own_items(block_.log_weights) = load_log_weights(io_, item_, block_.first, block_.count);
+    if (block_.owns_chunk())
+      own_items(block_.log_weights) = load_log_weights(io_, item_, block_.first, block_.count);
     Stream stream = uniform_stream(io_, item_);
     await_copies();
     for (int step = -1;; ++stream.time) {
@@ -76,14 +86,15 @@ class ResidentSeries {
       const TileSlots slots = shared_.desk.slots[static_cast<unsigned>(block_.first) / kTile];
       if (slots.begin < 0) {
         const int first = block_.first + chunk_start();
-        return io_.template write_failure<WarpTeam>(item_, step, first, min(first + kChunk, io_.num_particles));
+        return io_.template write_failure<WarpTeam>(item_, step, first,
+                                                    min(first + kChunk, io_.num_particles));
       }
       const bool resample = shared_.resample;
       mark(resample, slots, cumulative);
       if (++step == io_.steps) break;
       advance(step, resample, stream);
     }
- if (block_.owns_chunk()) write_out(io_.out_particles, io_.out_log_weights, item_);
+    if (block_.owns_chunk()) write_out(io_.out_particles, io_.out_log_weights, item_);
   }
 
   __device__ Cumulative weigh(bool summarise) const {
@@ -97,10 +108,12 @@ class ResidentSeries {
     }
     sync_workers();
     const TileScale<Real> scale = reduction.scale();
-    Cumulative cumulative = owner ? reduction.offer_sum(scale, log_weights, io_.needs_squares) : Cumulative{};
+    Cumulative cumulative =
+        owner ? reduction.offer_sum(scale, log_weights, io_.needs_squares) : Cumulative{};
     if (owner && summarise) summary().nominate(scale, log_weights);
     sync_all();
-    if (owner && summarise) summary().template sum<smaller(M::kWidth, 4)>(scale, block_.log_weights, block_.states);
+    if (owner && summarise)
+      summary().template sum<smaller(M::kWidth, 4)>(scale, block_.log_weights, block_.states);
     reduction.finish(cumulative);
     sync_all();
     return cumulative;
@@ -108,13 +121,17 @@ class ResidentSeries {
 
   __device__ void mark(bool resample, const TileSlots& slots, const Cumulative& cumulative) const {
     const auto mark_with = [&](auto mark_of) {
-      if (resample && block_.owns_chunk()) mark_offspring(mark_of, slots.begin, slots.end, slots, cumulative, block_.first + BlockTeam::rank() * kItems);
+      if (resample && block_.owns_chunk())
+        mark_offspring(mark_of, slots.begin, slots.end, slots, cumulative,
+                       block_.first + BlockTeam::rank() * kItems);
     };
     if (alone()) {
       mark_with([&](int slot) -> int& { return block_.marks[slot]; });
       return sync_workers();
     }
-    mark_with([&](unsigned slot) -> int& { return *Cluster::in_block(block_.marks + slot % kTile, slot / kTile); });
+    mark_with([&](unsigned slot) -> int& {
+      return *Cluster::in_block(block_.marks + slot % kTile, slot / kTile);
+    });
     Cluster::arrive();
     Cluster::wait();
   }
@@ -128,12 +145,15 @@ class ResidentSeries {
     const ClusterRows<typename Block<M>::States> previous{block_.states, alone()};
     block_.states = block_.other_states;
     block_.other_states = previous.own;
-    block_.advance(M(params_, scratch(step)), io_.predict || step > 0, stream, nullptr, previous, block_.states, ancestor,
-                   [&](int row) { return resample ? io_.equal_log_weight : block_.log_weights[row] - shift; });
+    block_.advance(M(params_, scratch(step)), io_.predict || step > 0, stream, nullptr, previous,
+                   block_.states, ancestor, [&](int row) {
+                     return resample ? io_.equal_log_weight : block_.log_weights[row] - shift;
+                   });
     if (Spread > 1) sync_workers();
- if (!io_.all_particles || !block_.owns_chunk()) return;
+    if (!io_.all_particles || !block_.owns_chunk()) return;
     write_out(io_.all_particles, io_.all_log_weights, io_.row(item_, step));
-    write_striped(io_.all_ancestors + io_.row(item_, step) * io_.num_particles + block_.first, block_.count, ancestor);
+    write_striped(io_.all_ancestors + io_.row(item_, step) * io_.num_particles + block_.first,
+                  block_.count, ancestor);
     __syncwarp();
   }
 
@@ -142,7 +162,8 @@ class ResidentSeries {
     block_.write_log_weights(log_weights + row * io_.num_particles);
   }
 
-  // Lane l draws for, and keeps the weighing of, every 32nd step, so that the slow parts run side by side.
+  // Lane l draws for, and keeps the weighing of, every 32nd step, so that the slow parts run side
+  // by side.
   __device__ void serve() const {
     Desk<Real>& desk = shared_.desk;
     const bool keeps_ledger = block_.first == 0;
@@ -157,7 +178,9 @@ class ResidentSeries {
         const WeightSum constant = M(params_, scratch(step)).constant();
         if (lane_index() == turn) kept.constant = constant;
       }
-      if (!last) prepare_all<M, WarpTeam>(params_, io_.batch, {item_, io_.first_step + step + 1, step < 1}, scratch(step + 1));
+      if (!last)
+        prepare_all<M, WarpTeam>(params_, io_.batch, {item_, io_.first_step + step + 1, step < 1},
+                                 scratch(step + 1));
       if (turn == 0) {
         Stream stream = io_.stream(item_);
         stream.time += step + lane_index();
@@ -178,7 +201,8 @@ class ResidentSeries {
       if (sum.usable()) share_moments(step, round, sum, last);
       if (lane_index() == turn) kept = {sum, squares, kept.constant};
       const bool ends = last || !sum.usable();
-      if (keeps_ledger && (ends || turn == 31)) ledger.template record<WarpTeam>(io_, item_, step - turn, turn + 1, kept);
+      if (keeps_ledger && (ends || turn == 31))
+        ledger.template record<WarpTeam>(io_, item_, step - turn, turn + 1, kept);
       if (ends) return;
     }
   }
@@ -197,8 +221,9 @@ class ResidentSeries {
     Cluster::wait();
     // The last blocks take them, since the first keeps the ledger.
     for (int own = io_.num_tiles - 1 - block_.first / kTile; own < size; own += io_.num_tiles) {
-      const Moments merged = merge_moments<WarpTeam>(sum, shared_.desk.mailbox.sums[round][0], io_.num_tiles,
-                                                     [&](int tile) { return *Cluster::in_block(shared_.moments + own, tile); });
+      const Moments merged = merge_moments<WarpTeam>(
+          sum, shared_.desk.mailbox.sums[round][0], io_.num_tiles,
+          [&](int tile) { return *Cluster::in_block(shared_.moments + own, tile); });
       if (d == 0) io_.write_moments(item_, step, own, merged);
     }
   }
@@ -211,8 +236,10 @@ class ResidentSeries {
 };
 
 template <Model M, int Spread>
-__global__ void __launch_bounds__(block_threads(kResidentSeries, Spread), blocks_per_multiprocessor<M>(kResidentSeries, Spread))
-    series_resident(const __grid_constant__ SeriesIo<typename M::Real> io, const __grid_constant__ typename M::Params params, const uint32_t first_item) {
+__global__ void __launch_bounds__(block_threads(kResidentSeries, Spread),
+                                  blocks_per_multiprocessor<M>(kResidentSeries, Spread))
+    series_resident(const __grid_constant__ SeriesIo<typename M::Real> io,
+                    const __grid_constant__ typename M::Params params, const uint32_t first_item) {
   __shared__ typename ResidentSeries<M, Spread>::Shared shared;
   ResidentSeries<M, Spread>(io, params, first_item + Cluster::index(), shared).run();
 }

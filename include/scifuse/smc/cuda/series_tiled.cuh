@@ -1,8 +1,9 @@
 // A range of a series, for any filter. A crew of blocks takes one filter after another through the
-// whole range, so a filter that fits the L2 cache stays there. At each step a block takes some tiles
-// of slots: it finds their ancestors in the weights published at the step before, gathers and
-// predicts them, and publishes their own. The crew then meets, and places the tiles among the slots:
-// each block for itself if they are few, and otherwise some blocks for all, at a second meeting.
+// whole range, so a filter that fits the L2 cache stays there. At each step a block takes some
+// tiles of slots: it finds their ancestors in the weights published at the step before, gathers and
+// predicts them, and publishes their own. The crew then meets, and places the tiles among the
+// slots: each block for itself if they are few, and otherwise some blocks for all, at a second
+// meeting.
 //
 // States alternate between the output and the workspace, so as to end in the output. Weights and
 // moments alternate between two sets, so that no block overwrites what a slower one is reading.
@@ -54,14 +55,20 @@ class TiledSeries {
     TileSlots slots[3][kFewTiles];  // of the weights, and of the two residual sets
     WeightSum totals[2];
     Ledger<Real> ledger;
- WeightSum constant;
+    WeightSum constant;
     double offset;
     int heaviest;
   };
 
-  __device__ TiledSeries(const SeriesIo<Real>& io, const typename M::Params& params, const Workspace<Real>& work, Shared& shared)
-      : io_(io), params_(params), work_(work), shared_(shared), block_(params, kTiledSeries, BlockTeam::size()),
-        crew_{work.arrivals + blockIdx.y * work.kArrivalPitch, static_cast<int>(gridDim.x), static_cast<int>(blockIdx.x)} {}
+  __device__ TiledSeries(const SeriesIo<Real>& io, const typename M::Params& params,
+                         const Workspace<Real>& work, Shared& shared)
+      : io_(io),
+        params_(params),
+        work_(work),
+        shared_(shared),
+        block_(params, kTiledSeries, BlockTeam::size()),
+        crew_{work.arrivals + blockIdx.y * work.kArrivalPitch, static_cast<int>(gridDim.x),
+              static_cast<int>(blockIdx.x)} {}
 
   __device__ void run(uint32_t item) {
     item_ = item;
@@ -92,8 +99,12 @@ class TiledSeries {
   __device__ bool keeps_ledger() const { return crew_.rank == 0 && BlockTeam::rank() == 0; }
   __device__ bool few_tiles() const { return io_.num_tiles <= kFewTiles; }
   __device__ int64_t first_particle() const { return int64_t{item_} * io_.num_particles; }
-  __device__ Real* scratch() const { return kInShared ? block_.scratch : work_.scratch + blockIdx.y * work_.scratch_pitch; }
-  __device__ Summary<Real> summary() const { return {&shared_.heaviest, block_.moments, io_.state_size, warp_count()}; }
+  __device__ Real* scratch() const {
+    return kInShared ? block_.scratch : work_.scratch + blockIdx.y * work_.scratch_pitch;
+  }
+  __device__ Summary<Real> summary() const {
+    return {&shared_.heaviest, block_.moments, io_.state_size, warp_count()};
+  }
 
   __device__ Weights weights(int set) const {
     Weights found = work_.weights(io_, blockIdx.y, set);
@@ -107,7 +118,8 @@ class TiledSeries {
   }
 
   __device__ Real* states_after(int step) const {
-    return (io_.steps - step) & 1 ? io_.out_particles + first_particle() * io_.state_size : work_.states_at(blockIdx.y);
+    return (io_.steps - step) & 1 ? io_.out_particles + first_particle() * io_.state_size
+                                  : work_.states_at(blockIdx.y);
   }
 
   __device__ Rows<Real> own_rows(Real* filter) const {
@@ -115,13 +127,16 @@ class TiledSeries {
   }
 
   // The input is read where it is, unless it is the output and the first step would overwrite it.
-  __device__ bool moves_input() const { return io_.particles.data == io_.out_particles && (io_.steps & 1) != 0; }
+  __device__ bool moves_input() const {
+    return io_.particles.data == io_.out_particles && (io_.steps & 1) != 0;
+  }
 
   __device__ void enter_tile() {
     own_items(block_.log_weights) = load_log_weights<Real>(io_, item_, block_.first, block_.count);
     __syncwarp();
     if (!moves_input() && io_.steps > 0) return;
-    const Rows<Real> from = Rows<Real>::of(io_.particles, io_, item_), to = own_rows(states_after(-1));
+    const Rows<Real> from = Rows<Real>::of(io_.particles, io_, item_),
+                     to = own_rows(states_after(-1));
     SCIFUSE_NO_UNROLL
     for (int row = BlockTeam::rank(); row < block_.count; row += BlockTeam::size()) {
       SCIFUSE_NO_UNROLL
@@ -134,32 +149,42 @@ class TiledSeries {
     if (resample_) {
       pull_ancestors(io_.resampling.scheme, weights(set_ ^ 1), block_.marks, first, count, [&] {
         const Stream before{stream_.key, stream_.time - 1, stream_.filter};
-        search_ancestors<Real>(io_, item_, before, weights(set_ ^ 1), residuals(), block_.marks, first, count);
+        search_ancestors<Real>(io_, item_, before, weights(set_ ^ 1), residuals(), block_.marks,
+                               first, count);
       });
     } else {
-      own_items(block_.log_weights) = load_log_weights<Real>(io_.out_log_weights + first_particle() + first, 1, count);
+      own_items(block_.log_weights) =
+          load_log_weights<Real>(io_.out_log_weights + first_particle() + first, 1, count);
       keep_particles(block_.marks, first, count);
     }
 
-    const Rows<Real> from = step == 0 && !moves_input() ? Rows<Real>::of(io_.particles, io_, item_) : Rows<Real>::dense(states_after(step - 1), D);
+    const Rows<Real> from = step == 0 && !moves_input()
+                                ? Rows<Real>::of(io_.particles, io_, item_)
+                                : Rows<Real>::dense(states_after(step - 1), D);
     const auto ancestor = [&](int row) { return block_.marks[row]; };
-    const auto prior = [&](int row) { return resample_ ? io_.equal_log_weight : block_.log_weights[row] - shift_; };
+    const auto prior = [&](int row) {
+      return resample_ ? io_.equal_log_weight : block_.log_weights[row] - shift_;
+    };
     const M model(params_, scratch());
     const bool predict = io_.predict || step > 0;
     if constexpr (kInShared) {
       block_.states.stage(from, block_.warp * kChunk, kChunk, ancestor);
       WarpTeam::await();
-      block_.advance(model, predict, stream_, nullptr, block_.states, block_.states, [](int row) { return row; }, prior);
+      block_.advance(
+          model, predict, stream_, nullptr, block_.states, block_.states,
+          [](int row) { return row; }, prior);
       block_.write_states(states_after(step), D);
     } else {
-      block_.advance(model, predict, stream_, nullptr, from, own_rows(states_after(step)), ancestor, prior);
+      block_.advance(model, predict, stream_, nullptr, from, own_rows(states_after(step)), ancestor,
+                     prior);
     }
     if (!io_.all_particles) return;
     const int64_t at = io_.row(item_, step) * io_.num_particles;
     if constexpr (kInShared) {
       block_.write_states(io_.all_particles + at * D, D);
     } else {
-      copy_rows<0>(own_rows(io_.all_particles + at * D).data, states_after(step), D, D, chunk_start(), 0, count, [&](int row) { return block_.particle(row); });
+      copy_rows<0>(own_rows(io_.all_particles + at * D).data, states_after(step), D, D,
+                   chunk_start(), 0, count, [&](int row) { return block_.particle(row); });
     }
     block_.write_log_weights(io_.all_log_weights + at);
     write_striped(io_.all_ancestors + at + first, count, ancestor);
@@ -167,27 +192,32 @@ class TiledSeries {
   }
 
   __device__ void weigh_tile(int step, int tile) {
-    const bool summarise = io_.mean && step >= 0, may_stay = io_.least_ess <= io_.num_particles || (step < 0 && io_.time == 0);
-    if (may_stay || step + 1 == io_.steps) block_.write_log_weights(io_.out_log_weights + first_particle());
+    const bool summarise = io_.mean && step >= 0,
+               may_stay = io_.least_ess <= io_.num_particles || (step < 0 && io_.time == 0);
+    if (may_stay || step + 1 == io_.steps)
+      block_.write_log_weights(io_.out_log_weights + first_particle());
     own_items(block_.marks) = {};
     if (summarise) summary().reset();
     const auto log_weights = own_items(block_.log_weights);
-    const Cumulative cumulative = weigh(shared_.reduction, log_weights, io_.needs_squares, [&](const TileScale<Real>& scale) {
-      if (summarise) summary().nominate(scale, log_weights);
-    });
+    const Cumulative cumulative =
+        weigh(shared_.reduction, log_weights, io_.needs_squares, [&](const TileScale<Real>& scale) {
+          if (summarise) summary().nominate(scale, log_weights);
+        });
     const Weights own = weights(set_);
     publish(own, tile, cumulative, shared_.reduction.sum());
-    if (io_.needs_squares && BlockTeam::rank() == 0) own.sums[io_.num_tiles + tile] = shared_.reduction.squares();
+    if (io_.needs_squares && BlockTeam::rank() == 0)
+      own.sums[io_.num_tiles + tile] = shared_.reduction.squares();
     if (!summarise) return;
- const TileScale<Real> scale = shared_.reduction.scale();
- if constexpr (kInShared) {
+    const TileScale<Real> scale = shared_.reduction.scale();
+    if constexpr (kInShared) {
       summary().template sum<smaller(M::kWidth, 4)>(scale, block_.log_weights, block_.states);
     } else {
       summary().template sum<4>(scale, block_.log_weights, own_rows(states_after(step)));
     }
     __syncthreads();
     SCIFUSE_NO_UNROLL
-    for (int d = BlockTeam::rank(); d < io_.state_size; d += BlockTeam::size()) moments(d)[tile] = summary().of(d);
+    for (int d = BlockTeam::rank(); d < io_.state_size; d += BlockTeam::size())
+      moments(d)[tile] = summary().of(d);
   }
 
   // Returns whether the filter goes on.
@@ -196,18 +226,22 @@ class TiledSeries {
     const Occasion next{item_, io_.first_step + step + 1, step < 0};
     if (keeps_ledger() && step >= 0) shared_.constant = M(params_, scratch()).constant();
     crew_.meet([&] {
-      if (BlockTeam::rank() == (warp_count() > 1 ? 32 : 0)) shared_.offset = io_.resampling.offset(io_.batch, item_, stream_);
+      if (BlockTeam::rank() == (warp_count() > 1 ? 32 : 0))
+        shared_.offset = io_.resampling.offset(io_.batch, item_, stream_);
       if constexpr (kInShared) {
-        if (!last) block_.prepare(params_, io_.batch, next, warp_count() - 1 - block_.warp, warp_count());
+        if (!last)
+          block_.prepare(params_, io_.batch, next, warp_count() - 1 - block_.warp, warp_count());
       }
     });
 
     WeightSum* const totals = few_tiles() ? shared_.totals : work_.totals + 2 * blockIdx.y;
     if (few_tiles()) {
       if (block_.warp == 0) place<WarpTeam>(io_, weights(set_), shared_.offset, totals, 0, 1);
-      if (block_.warp == (warp_count() > 1 ? 1 : 0)) sum_squares<WarpTeam>(io_, weights(set_), totals);
+      if (block_.warp == (warp_count() > 1 ? 1 : 0))
+        sum_squares<WarpTeam>(io_, weights(set_), totals);
     } else {
-      place_in_blocks(io_, weights(set_), shared_.offset, totals, crew_.rank, placing_parts(), crew_.rank + 1 == crew_.size);
+      place_in_blocks(io_, weights(set_), shared_.offset, totals, crew_.rank, placing_parts(),
+                      crew_.rank + 1 == crew_.size);
     }
     if constexpr (!kInShared) {
       if (crew_.rank == 0 && !last) prepare_all<M, BlockTeam>(params_, io_.batch, next, scratch());
@@ -219,13 +253,16 @@ class TiledSeries {
     if (!sum.usable()) {
       __syncthreads();
       for (int tile = crew_.rank; tile < io_.num_tiles; tile += crew_.size) {
-        io_.template write_failure<BlockTeam>(item_, step, tile * kTile, tile * kTile + io_.tile_size(tile));
+        io_.template write_failure<BlockTeam>(item_, step, tile * kTile,
+                                              tile * kTile + io_.tile_size(tile));
       }
       return false;
     }
     resample_ = io_.resamples(step, sum, squares);
     shift_ = io_.shift(step, sum);
-    if (io_.mean && step >= 0) write_moments(io_, item_, step, sum, weights(set_).sums, moments(0), crew_.size - 1 - crew_.rank, crew_.size);
+    if (io_.mean && step >= 0)
+      write_moments(io_, item_, step, sum, weights(set_).sums, moments(0),
+                    crew_.size - 1 - crew_.rank, crew_.size);
     if (resample_ && !last && io_.resampling.scheme == Scheme::residual) split();
     return true;
   }
@@ -235,50 +272,66 @@ class TiledSeries {
     crew_.meet();
   }
 
-  __device__ int placing_parts() const { return min(crew_.size, smc::placing_parts(io_.num_tiles, BlockTeam::size())); }
+  __device__ int placing_parts() const {
+    return min(crew_.size, smc::placing_parts(io_.num_tiles, BlockTeam::size()));
+  }
 
   template <class Team>
-  static __device__ void place(const SeriesIo<Real>& io, const Weights& weights, double offset, WeightSum* totals, int part, int parts) {
+  static __device__ void place(const SeriesIo<Real>& io, const Weights& weights, double offset,
+                               WeightSum* totals, int part, int parts) {
     const WeightSum sum = weights.place<Team>(io.num_particles, offset, part, parts);
     if (Team::rank() == 0 && part == 0) totals[0] = sum;
   }
 
   template <class Team>
-  static __device__ void sum_squares(const SeriesIo<Real>& io, const Weights& weights, WeightSum* totals) {
+  static __device__ void sum_squares(const SeriesIo<Real>& io, const Weights& weights,
+                                     WeightSum* totals) {
     if (!io.needs_squares) return;
     const WeightSum squares = SumOverTiles<Team>(weights.sums + io.num_tiles, io.num_tiles).sum();
     if (Team::rank() == 0) totals[1] = squares;
   }
 
-  static __device__ __noinline__ void place_in_blocks(const SeriesIo<Real>& io, Weights weights, double offset, WeightSum* totals, int part, int parts, bool squares) {
+  static __device__ __noinline__ void place_in_blocks(const SeriesIo<Real>& io, Weights weights,
+                                                      double offset, WeightSum* totals, int part,
+                                                      int parts, bool squares) {
     if (part < parts) place<BlockTeam>(io, weights, offset, totals, part, parts);
     if (squares) sum_squares<BlockTeam>(io, weights, totals);
   }
 
-  static __device__ __noinline__ void record(const SeriesIo<Real>& io, uint32_t item, int step, Shared& shared, WeightSum sum, WeightSum squares) {
+  static __device__ __noinline__ void record(const SeriesIo<Real>& io, uint32_t item, int step,
+                                             Shared& shared, WeightSum sum, WeightSum squares) {
     shared.ledger.template record<SoloTeam>(io, item, step, 1, {sum, squares, shared.constant});
   }
 
   // The components are dealt out to blocks or, if the tiles are few, to warps.
-  static __device__ __noinline__ void write_moments(const SeriesIo<Real>& io, uint32_t item, int step, WeightSum sum,
-                                                    const WeightSum* sums, const TileMoments* moments, int first, int blocks) {
+  static __device__ __noinline__ void write_moments(const SeriesIo<Real>& io, uint32_t item,
+                                                    int step, WeightSum sum, const WeightSum* sums,
+                                                    const TileMoments* moments, int first,
+                                                    int blocks) {
     const auto write = [&]<class Team>(int begin, int stride) {
       for (int d = begin; d < io.state_size; d += stride) {
-        const Moments merged = merge_moments<Team>(sum, sums, io.num_tiles, [&](int tile) { return moments[d * io.num_tiles + tile]; });
+        const Moments merged = merge_moments<Team>(
+            sum, sums, io.num_tiles, [&](int tile) { return moments[d * io.num_tiles + tile]; });
         if (Team::rank() == 0) io.write_moments(item, step, d, merged);
       }
     };
     if (io.num_tiles > kFewTiles) return write.template operator()<BlockTeam>(first, blocks);
-    write.template operator()<WarpTeam>(first + (warp_count() - 1 - warp_index()) * blocks, blocks * warp_count());
+    write.template operator()<WarpTeam>(first + (warp_count() - 1 - warp_index()) * blocks,
+                                        blocks * warp_count());
   }
 
-  static __device__ __noinline__ void place_residuals(Residuals residuals, int num_slots, int part, int parts) { if (part < parts) residuals.place<BlockTeam>(num_slots, part, parts); }
+  static __device__ __noinline__ void place_residuals(Residuals residuals, int num_slots, int part,
+                                                      int parts) {
+    if (part < parts) residuals.place<BlockTeam>(num_slots, part, parts);
+  }
 
   __device__ void split() {
     SCIFUSE_NO_UNROLL
-    for (int tile = crew_.rank; tile < io_.num_tiles; tile += crew_.size) split_residuals(weights(set_), residuals(), tile);
+    for (int tile = crew_.rank; tile < io_.num_tiles; tile += crew_.size)
+      split_residuals(weights(set_), residuals(), tile);
     crew_.meet();
-    place_residuals(residuals(), io_.num_particles, few_tiles() ? 0 : crew_.rank, few_tiles() ? 1 : placing_parts());
+    place_residuals(residuals(), io_.num_particles, few_tiles() ? 0 : crew_.rank,
+                    few_tiles() ? 1 : placing_parts());
     share_placing(false);
   }
 
@@ -298,13 +351,15 @@ class TiledSeries {
 // The grid is (blocks in a crew, crews).
 template <Model M>
 __global__ void __launch_bounds__(kTileThreads, blocks_per_multiprocessor<M>(kTiledSeries, 1))
-    series_tiled(const __grid_constant__ SeriesIo<typename M::Real> io, const __grid_constant__ typename M::Params params,
+    series_tiled(const __grid_constant__ SeriesIo<typename M::Real> io,
+                 const __grid_constant__ typename M::Params params,
                  const __grid_constant__ Workspace<typename M::Real> work) {
   __shared__ typename TiledSeries<M>::Shared shared;
   shared.reduction.open(warp_count());
   await_previous_kernel();
   TiledSeries<M> series(io, params, work, shared);
-  for (int64_t item = blockIdx.y; item < io.filters; item += gridDim.y) series.run(static_cast<uint32_t>(item));
+  for (int64_t item = blockIdx.y; item < io.filters; item += gridDim.y)
+    series.run(static_cast<uint32_t>(item));
 }
 
 }  // namespace scifuse::smc::cuda

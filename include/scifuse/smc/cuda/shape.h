@@ -18,7 +18,9 @@ SCIFUSE_INLINE int threads_for(int particles) { return ceil_div(particles, kChun
 SCIFUSE_INLINE int tile_threads(int particles) { return threads_for(smaller(particles, kTile)); }
 
 // Every block that places some of a filter's tiles reads all their sums, so there are only so many.
-SCIFUSE_INLINE int placing_parts(int tiles, int threads) { return smaller(ceil_div(tiles, threads), 64); }
+SCIFUSE_INLINE int placing_parts(int tiles, int threads) {
+  return smaller(ceil_div(tiles, threads), 64);
+}
 
 // The padding keeps a warp's 16-byte accesses to different rows in different banks.
 template <class Real>
@@ -42,14 +44,19 @@ inline constexpr Holding kResidentSeries{1, 2, 2, 32, 5};
 inline constexpr Holding kTiledSeries{1, 1, 1, 0, 4};
 
 // `spread` is how many warps run the model on each chunk of particles (clerk.cuh): 1 or 2.
-SCIFUSE_INLINE constexpr int block_threads(Holding holding, int spread, int threads = kTileThreads) { return spread * threads + holding.extra_threads; }
+SCIFUSE_INLINE constexpr int block_threads(Holding holding, int spread,
+                                           int threads = kTileThreads) {
+  return spread * threads + holding.extra_threads;
+}
 
 template <class M>
 SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(Holding holding, int spread) {
   constexpr int kRealBytes = sizeof(typename M::Real), kBytes = M::kWidth * kRealBytes;
   if (spread > 1) return kBytes > 64 || holding.states > 1 ? 1 : 2;
   if (kBytes > 32) return 2;
-  return kBytes > 0 && kBytes <= 16 && kRealBytes == 4 ? holding.blocks : holding.extra_threads > 0 ? 3 : 4;
+  return kBytes > 0 && kBytes <= 16 && kRealBytes == 4 ? holding.blocks
+         : holding.extra_threads > 0                   ? 3
+                                                       : 4;
 }
 
 // Byte offsets. A model of run-time size keeps its states and scratch in global memory.
@@ -80,8 +87,8 @@ enum class StepPass : unsigned char {
   weighted,   // writes it out as it is
 };
 
-// The `offspring` pass cuts the output into spans, and has a helper block for all but the first two.
-// Shorter spans balance a degenerate filter better, but launch more helpers that find nothing.
+// The `offspring` pass cuts the output into spans, and has a helper block for all but the first
+// two. Shorter spans balance a degenerate filter better, but launch more helpers that find nothing.
 inline constexpr int kSpan = 16 * kTile;
 SCIFUSE_INLINE int helpers_for(int particles) { return larger(ceil_div(particles, kSpan) - 2, 0); }
 

@@ -1,9 +1,9 @@
-// One step. A block owns one tile, whose states stay in its shared memory from the load to the store,
-// and writes its own particles' offspring wherever they fall. A filter of one block or one cluster
-// takes a single pass. A larger one is predicted twice, first for its sums and then for its offspring,
-// which moves fewer bytes than storing the prediction would. There a heavy tile would leave one block
-// with all the work, so a tile's own block stops at the end of the span after the one it starts in,
-// and each span's helper covers what reaches it from further back.
+// One step. A block owns one tile, whose states stay in its shared memory from the load to the
+// store, and writes its own particles' offspring wherever they fall. A filter of one block or one
+// cluster takes a single pass. A larger one is predicted twice, first for its sums and then for its
+// offspring, which moves fewer bytes than storing the prediction would. There a heavy tile would
+// leave one block with all the work, so a tile's own block stops at the end of the span after the
+// one it starts in, and each span's helper covers what reaches it from further back.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -17,22 +17,35 @@ class Step {
  public:
   using Real = typename M::Real;
 
-  __device__ Step(const StepIo<Real>& io, const typename M::Params& params, const Workspace<Real>& work, StepPass pass, Desk<Real>& desk, TileReduction<Real>& prior) : io_(io), params_(params), work_(work), pass_(pass), desk_(desk), prior_(prior), block_(params, kStep, worker_threads()) {}
+  __device__ Step(const StepIo<Real>& io, const typename M::Params& params,
+                  const Workspace<Real>& work, StepPass pass, Desk<Real>& desk,
+                  TileReduction<Real>& prior)
+      : io_(io),
+        params_(params),
+        work_(work),
+        pass_(pass),
+        desk_(desk),
+        prior_(prior),
+        block_(params, kStep, worker_threads()) {}
 
   __device__ void run() {
     desk_.open(pass_ == StepPass::whole ? io_.num_tiles : 1, block_.warps);
- prior_.open(block_.warps);
+    prior_.open(block_.warps);
     if (!find_tile()) return;
     block_.take_tile(io_, tile_);
     const bool clerk = block_.warp == worker_threads() / 32;
     if (clerk) {
       await_previous_kernel();
+      prefetch();
     } else {
       load();
     }
-    // The clerk, which has nothing else to load, takes the first part alone. The last workers take the rest.
+    // The clerk, which has nothing else to load, takes the first part alone. The last workers take
+    // the rest.
     const int workers = worker_threads() / 32;
-    if constexpr (kInShared) block_.prepare(params_, io_.batch, {item(), 0, true}, workers - block_.warp, clerk ? 1 << 20 : workers);
+    if constexpr (kInShared)
+      block_.prepare(params_, io_.batch, {item(), 0, true}, workers - block_.warp,
+                     clerk ? 1 << 20 : workers);
     await_copies();
     if (!clerk && weighs_prior()) sum_prior();
     __syncthreads();
@@ -45,20 +58,26 @@ class Step {
  private:
   static constexpr bool kInShared = Block<M>::kInShared;
 
-  __device__ bool weighs_prior() const { return io_.log_likelihood && pass_ != StepPass::offspring; }
- __device__ uint32_t item() const { return io_.first_item + place_; }
+  __device__ bool weighs_prior() const {
+    return io_.log_likelihood && pass_ != StepPass::offspring;
+  }
+  __device__ uint32_t item() const { return io_.first_item + place_; }
   __device__ int64_t first_slot() const { return int64_t{item()} * io_.num_particles; }
   __device__ Weights weights() const { return work_.weights(io_, place_); }
-  __device__ M model() const { return M(params_, kInShared ? block_.scratch : work_.scratch + place_ * work_.scratch_pitch); }
+  __device__ M model() const {
+    return M(params_, kInShared ? block_.scratch : work_.scratch + place_ * work_.scratch_pitch);
+  }
 
   // Returns false in a helper that has nothing to do.
   __device__ bool find_tile() {
     if (pass_ == StepPass::whole) {
-      place_ = Cluster::index();
+      // Given normals have just been written, so the last of them are still in the cache.
+      place_ = io_.normals.data ? io_.launch_filters - 1 - Cluster::index() : Cluster::index();
       tile_ = Cluster::rank();
       return true;
     }
-    // Backwards the second time, so helpers come first, and then the tiles that are still in the cache.
+    // Backwards the second time, so helpers come first, and then the tiles that are still in the
+    // cache.
     const bool again = pass_ == StepPass::offspring;
     const unsigned blocks = io_.num_tiles + (again ? helpers_for(io_.num_particles) : 0);
     const unsigned index = again ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -86,19 +105,21 @@ class Step {
     if constexpr (kInShared) block_.stage(particles);
     if (!block_.owns_chunk()) return;
     const int64_t stride = io_.log_weights.stride[0];
-    if (!io_.log_weights.data || stride != 1 || block_.count < chunk_start() + kChunk || !is_aligned(log_weights, 16)) {
+    if (!io_.log_weights.data || stride != 1 || block_.count < chunk_start() + kChunk ||
+        !is_aligned(log_weights, 16)) {
       own_items(block_.log_weights) = load_log_weights(log_weights, stride, block_.count);
       return;
     }
     constexpr int kVector = 16 / sizeof(Real);
     const int own = chunk_start() + lane_index() * kVector;
     SCIFUSE_UNROLL
-    for (int k = 0; k < kChunk; k += 32 * kVector) copy_async<16>(block_.log_weights + own + k, log_weights + own + k);
+    for (int k = 0; k < kChunk; k += 32 * kVector)
+      copy_async<16>(block_.log_weights + own + k, log_weights + own + k);
   }
 
   __device__ void sum_prior() const {
     Vector<Real, kItems> log_weights{};
- __syncwarp();
+    __syncwarp();
     if (block_.owns_chunk()) prior_.offer_peak(log_weights = own_items(block_.log_weights));
     sync_workers();
     if (block_.owns_chunk()) prior_.offer_total(prior_.scale(), log_weights);
@@ -111,12 +132,16 @@ class Step {
     const int D = io_.state_size;
     const bool weighted = pass_ == StepPass::weighted;
     if constexpr (kInShared) {
-      block_.advance(model(), io_.predict, stream, &normals, block_.states, block_.states, [](int row) { return row; }, prior);
-      
+      block_.advance(
+          model(), io_.predict, stream, &normals, block_.states, block_.states,
+          [](int row) { return row; }, prior);
+
     } else {
       Real* const to = weighted ? io_.out_particles + first_slot() * D : work_.states_at(place_);
-      block_.advance(model(), io_.predict, stream, &normals, Rows<Real>::of(io_.particles, io_, item()),
-                     Rows<Real>::dense(to + int64_t{block_.first} * D, D), [&](int row) { return block_.particle(row); }, prior);
+      block_.advance(
+          model(), io_.predict, stream, &normals, Rows<Real>::of(io_.particles, io_, item()),
+          Rows<Real>::dense(to + int64_t{block_.first} * D, D),
+          [&](int row) { return block_.particle(row); }, prior);
     }
     if (Spread > 1) sync_workers();
     if (!weighted || !block_.owns_chunk()) return;
@@ -130,7 +155,8 @@ class Step {
     Vector<Real, kItems> log_weights{};
     if (owner) reduction.offer_peak(log_weights = own_items(block_.log_weights));
     sync_workers();
-    Cumulative cumulative = owner ? reduction.offer_sum(reduction.scale(), log_weights, false) : Cumulative{};
+    Cumulative cumulative =
+        owner ? reduction.offer_sum(reduction.scale(), log_weights, false) : Cumulative{};
     sync_all();
     if (owner) reduction.finish(cumulative);
     if constexpr (!kInShared) {
@@ -139,9 +165,12 @@ class Step {
       sync_all();
       const TileSlots slots = desk_.slots[pass_ == StepPass::whole ? tile_ : 0];
       if (slots.begin < 0) return write_failure();
- if (span_ == 0 && owner) write_striped(io_.out_log_weights + first_slot() + block_.first, block_.count, [&](int) { return io_.equal_log_weight; });
+      if (span_ == 0 && owner)
+        write_striped(io_.out_log_weights + first_slot() + block_.first, block_.count,
+                      [&](int) { return io_.equal_log_weight; });
       const int begin = span_ > 0 ? span_ * kSpan : slots.begin;
-      write_offspring(slots, begin, min(slots.end, (begin & -kSpan) + (span_ > 0 ? 1 : 2) * kSpan), cumulative);
+      write_offspring(slots, begin, min(slots.end, (begin & -kSpan) + (span_ > 0 ? 1 : 2) * kSpan),
+                      cumulative);
     }
   }
 
@@ -150,35 +179,40 @@ class Step {
     io_.template write_failure<WarpTeam>(item(), first, min(first + kChunk, io_.num_particles));
   }
 
-  __device__ void write_offspring(const TileSlots& slots, int begin, int end, const Cumulative& cumulative) const {
-    const int round = worker_threads() * kItems, window = kStep.marks * block_.warps * kChunk, D = io_.state_size;
+  __device__ void write_offspring(const TileSlots& slots, int begin, int end,
+                                  const Cumulative& cumulative) const {
+    const int round = worker_threads() * kItems, window = kStep.marks * block_.warps * kChunk,
+              D = io_.state_size;
     for (int base = begin & -kChunk;;) {
       const int low = max(begin, base), high = min(end, base + window);
       int* const marks = block_.marks;
-      if (block_.owns_chunk()) mark_offspring([&](int slot) -> int& { return marks[slot - base]; }, low, high, slots, cumulative, BlockTeam::rank() * kItems);
+      if (block_.owns_chunk())
+        mark_offspring([&](int slot) -> int& { return marks[slot - base]; }, low, high, slots,
+                       cumulative, BlockTeam::rank() * kItems);
       sync_workers();
       const int64_t first = first_slot() + base;
       SCIFUSE_NO_UNROLL
       for (int chunk = block_.warp * kChunk; chunk < high - base; chunk += round) {
         fill_gaps(marks + chunk);
-        copy_rows<M::kWidth>(io_.out_particles + first * D, block_.states.data, block_.states.kPitch, D, chunk, low - base, high - base,
+        copy_rows<M::kWidth>(io_.out_particles + first * D, block_.states.data,
+                             block_.states.kPitch, D, chunk, low - base, high - base,
                              [&](int row) { return marks[row]; });
         if (!io_.ancestors) continue;
         SCIFUSE_NO_UNROLL
-        for (int row = max(chunk, low - base) + lane_index(); row < min(chunk + kChunk, high - base); row += 32) {
+        for (int row = max(chunk, low - base) + lane_index();
+             row < min(chunk + kChunk, high - base); row += 32) {
           io_.ancestors[first + row] = block_.first + marks[row];
         }
       }
       base += window;
       if (base >= end) return;
       sync_workers();
- if (block_.owns_chunk()) clear_marks();
- sync_workers();
+      if (block_.owns_chunk()) clear_marks();
+      sync_workers();
     }
   }
 
   __device__ void serve() const {
-    prefetch();
     if (pass_ == StepPass::weighted) return;
     if (pass_ == StepPass::offspring) {
       if (lane_index() == 0) desk_.slots[0] = weights().slots[tile_];
@@ -207,19 +241,23 @@ class Step {
     }
   }
 
-  // Keeps memory busy while this block computes, with the tile of one that starts soon.
+  // Keeps memory busy while this block computes, with its own normals or else the tile of a block
+  // that starts soon.
   __device__ void prefetch() const {
     const auto fetch = [&](const Strided& array, int width, uint32_t place, int tile) {
       if (array.stride[0] != width || (width > 1 && array.stride[1] != 1)) return;
-      prefetch_range(array.at<Real>(io_.batch, io_.first_item + place) + int64_t{tile} * kTile * width, io_.tile_size(tile) * width * sizeof(Real));
+      prefetch_range(
+          array.at<Real>(io_.batch, io_.first_item + place) + int64_t{tile} * kTile * width,
+          io_.tile_size(tile) * width * sizeof(Real));
     };
-    const unsigned index = place_ * io_.num_tiles + tile_ + (pass_ == StepPass::offspring ? -io_.ahead : io_.ahead);
-    if (io_.ahead == 0 || index >= io_.launch_tiles) return;
-    const uint32_t place = index / io_.num_tiles;
+    if (io_.normals.data) return fetch(io_.normals, io_.state_size, place_, tile_);
+    const unsigned index =
+        place_ * io_.num_tiles + tile_ + (pass_ == StepPass::offspring ? -io_.ahead : io_.ahead);
+    if (io_.ahead == 0 || index >= io_.launch_filters * io_.num_tiles) return;
+    const uint32_t place = io_.num_tiles > 1 ? index / io_.num_tiles : index;
     const int tile = static_cast<int>(index - place * io_.num_tiles);
     fetch(io_.particles, io_.state_size, place, tile);
     fetch(io_.log_weights, 1, place, tile);
-    fetch(io_.normals, io_.state_size, place, tile);
   }
 
   const StepIo<Real>& io_;
@@ -227,7 +265,7 @@ class Step {
   const Workspace<Real>& work_;
   StepPass pass_;
   Desk<Real>& desk_;
- TileReduction<Real>& prior_;
+  TileReduction<Real>& prior_;
   Block<M, Spread> block_;
   uint32_t place_ = 0;
   int tile_ = 0;
@@ -238,18 +276,22 @@ class Step {
 // in the workspace beforehand.
 template <Model M>
 __global__ void step_prepare(const __grid_constant__ StepIo<typename M::Real> io,
-                             const __grid_constant__ typename M::Params params, const Workspace<typename M::Real> work) {
+                             const __grid_constant__ typename M::Params params,
+                             const Workspace<typename M::Real> work) {
   await_previous_kernel();
-  prepare_all<M, BlockTeam>(params, io.batch, {io.first_item + blockIdx.x, 0, true}, work.scratch + blockIdx.x * work.scratch_pitch);
+  prepare_all<M, BlockTeam>(params, io.batch, {io.first_item + blockIdx.x, 0, true},
+                            work.scratch + blockIdx.x * work.scratch_pitch);
 }
 
 template <Model M, int Spread>
-__global__ void __launch_bounds__(block_threads(kStep, Spread), blocks_per_multiprocessor<M>(kStep, Spread))
-    step(const __grid_constant__ StepIo<typename M::Real> io, const __grid_constant__ typename M::Params params,
+__global__ void __launch_bounds__(block_threads(kStep, Spread),
+                                  blocks_per_multiprocessor<M>(kStep, Spread))
+    step(const __grid_constant__ StepIo<typename M::Real> io,
+         const __grid_constant__ typename M::Params params,
          const __grid_constant__ Workspace<typename M::Real> work, const StepPass pass) {
   __shared__ Desk<typename M::Real> desk;
- __shared__ TileReduction<typename M::Real> prior;
- Step<M, Spread>(io, params, work, pass, desk, prior).run();
+  __shared__ TileReduction<typename M::Real> prior;
+  Step<M, Spread>(io, params, work, pass, desk, prior).run();
 }
 
 }  // namespace scifuse::smc::cuda

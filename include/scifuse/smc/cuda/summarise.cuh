@@ -30,7 +30,7 @@ __device__ Real sum_each(const Real* values) {
 template <class Real>
 struct Summary {
   int* heaviest;
-  Real* parts;    // [warps, 3, pitch]: the first and second moments, and the centre
+  Real* parts;  // [warps, 3, pitch]: the first and second moments, and the centre
   int size;
   int warps;
 
@@ -40,7 +40,8 @@ struct Summary {
     if (BlockTeam::rank() == 0) *heaviest = kTile;
   }
 
-  __device__ void nominate(const TileScale<Real>& scale, const Vector<Real, kItems>& log_weights) const {
+  __device__ void nominate(const TileScale<Real>& scale,
+                           const Vector<Real, kItems>& log_weights) const {
     int own = kItems;
     SCIFUSE_UNROLL
     for (int k = kItems - 1; k >= 0; --k) own = log_weights.element[k] == scale.peak ? k : own;
@@ -49,7 +50,8 @@ struct Summary {
 
   // `N` components at a time.
   template <int N, class States>
-  __device__ void sum(const TileScale<Real>& scale, const Real* log_weights, const States& states) const {
+  __device__ void sum(const TileScale<Real>& scale, const Real* log_weights,
+                      const States& states) const {
     const int nominated = *heaviest;
     const int centre_row = nominated < kTile ? nominated : 0;
     Real weight[kItems];
@@ -57,7 +59,8 @@ struct Summary {
     SCIFUSE_UNROLL
     for (int k = 0; k < kItems; ++k) {
       weight[k] = scale.weight(log_weights[striped_row(k)]);
-      row[k] = weight[k] > 0 ? striped_row(k) : centre_row;  // a particle of no weight may hold anything
+      row[k] =
+          weight[k] > 0 ? striped_row(k) : centre_row;  // a particle of no weight may hold anything
     }
     Real* const own = parts + warp_index() * 3 * pitch();
     SCIFUSE_NO_UNROLL
@@ -77,7 +80,8 @@ struct Summary {
       const Real total = sum_each<2 * N>(sums);
       const unsigned which = lane_index() / (16U / N);
       if (lane_index() % (16 / N) == 0) own[which / N * pitch() + first + which % N] = total;
-      if (lane_index() == 0) *reinterpret_cast<Vector<Real, N>*>(own + 2 * pitch() + first) = centre;
+      if (lane_index() == 0)
+        *reinterpret_cast<Vector<Real, N>*>(own + 2 * pitch() + first) = centre;
     }
   }
 

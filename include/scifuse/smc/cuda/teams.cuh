@@ -17,7 +17,8 @@ __device__ inline double warp_max(double x) {
   const int flip = __double2hiint(x) >> 31, high = __double2hiint(x) ^ (flip & 0x7fffffff);
   const int top = __reduce_max_sync(kFullWarp, high), unflip = top >> 31;
   const unsigned low = high == top ? __double2loint(x) ^ flip : 0;
-  return __hiloint2double(top ^ (unflip & 0x7fffffff), static_cast<int>(__reduce_max_sync(kFullWarp, low)) ^ unflip);
+  return __hiloint2double(top ^ (unflip & 0x7fffffff),
+                          static_cast<int>(__reduce_max_sync(kFullWarp, low)) ^ unflip);
 }
 
 template <class T>
@@ -38,7 +39,8 @@ __device__ double warp_scan(double x) {
   SCIFUSE_UNROLL
   for (int step = 1; step < Lanes; step *= 2) {
     // A factor of 0 or 1 takes one instruction to choose, where a choice of doubles takes two.
-    x = fma(__shfl_up_sync(kFullWarp, x, step), __hiloint2double(lane_index() >= step ? 0x3ff00000 : 0, 0), x);
+    x = fma(__shfl_up_sync(kFullWarp, x, step),
+            __hiloint2double(lane_index() >= step ? 0x3ff00000 : 0, 0), x);
   }
   return x;
 }
@@ -47,7 +49,7 @@ __device__ inline Limbs warp_scan(const Limbs& x) { return {warp_scan(x.high), w
 
 // It fetches into shared memory.
 struct WarpTeam {
- static constexpr bool kSmallSums = true;
+  static constexpr bool kSmallSums = true;
 
   static __device__ int rank() { return lane_index(); }
   static __device__ int size() { return 32; }
@@ -77,13 +79,15 @@ struct WarpTeam {
 };
 
 struct BlockTeam {
- static constexpr bool kSmallSums = false;
+  static constexpr bool kSmallSums = false;
 
   static __device__ int rank() { return static_cast<int>(threadIdx.x); }
   static __device__ int size() { return static_cast<int>(blockDim.x); }
   static __device__ void sync() { __syncthreads(); }
   static __device__ bool any(bool vote) { return __syncthreads_or(vote) != 0; }
-  static __device__ double max(double x) { return warp_max(exchange(warp_max(x), -infinity<double>())); }
+  static __device__ double max(double x) {
+    return warp_max(exchange(warp_max(x), -infinity<double>()));
+  }
 
   template <class T>
   static __device__ Scanned<T> scan(const T& x) {
@@ -103,7 +107,8 @@ struct BlockTeam {
   // Lane w receives what the last lane of warp w brought.
   template <class T>
   static __device__ T exchange(const T& x, const T& absent) {
-    __shared__ __align__(16) unsigned char storage[32 * sizeof(T)];  // shared memory runs no constructors
+    __shared__ __align__(
+        16) unsigned char storage[32 * sizeof(T)];  // shared memory runs no constructors
     T* const values = reinterpret_cast<T*>(storage);
     if (lane_index() == 31) values[warp_index()] = x;
     __syncthreads();

@@ -36,7 +36,8 @@ struct Cumulative {
 
  private:
   static __device__ Vector<double, 2>& pair(double* tile, int k) {
-    return *reinterpret_cast<Vector<double, 2>*>(tile + Weights::stored_at(threadIdx.x * kItems) + Weights::stored_at(k));
+    return *reinterpret_cast<Vector<double, 2>*>(tile + Weights::stored_at(threadIdx.x * kItems) +
+                                                 Weights::stored_at(k));
   }
 };
 
@@ -57,7 +58,8 @@ __device__ Real peak_of(const Vector<Real, kItems>& log_weights) {
 }
 
 // Each warp's part of the tile's sums, in shared memory. The warps that have particles call
-// offer_peak(), synchronise, and call offer_sum(). After another barrier any thread may read the sums.
+// offer_peak(), synchronise, and call offer_sum(). After another barrier any thread may read the
+// sums.
 template <class Real>
 struct alignas(16) TileReduction {
   Vector<double, kTileWarps> total;
@@ -81,7 +83,8 @@ struct alignas(16) TileReduction {
   }
 
   // Returns the thread's own running sum, and at index 0 the sum before it within the warp.
-  __device__ Cumulative offer_sum(const TileScale<Real>& scale, const Vector<Real, kItems>& log_weights, bool squares) {
+  __device__ Cumulative offer_sum(const TileScale<Real>& scale,
+                                  const Vector<Real, kItems>& log_weights, bool squares) {
     Cumulative own;
     Real weight[kItems];
     SCIFUSE_UNROLL
@@ -105,10 +108,12 @@ struct alignas(16) TileReduction {
   }
 
   // In place of offer_sum(), if only the total is wanted.
-  __device__ void offer_total(const TileScale<Real>& scale, const Vector<Real, kItems>& log_weights) {
+  __device__ void offer_total(const TileScale<Real>& scale,
+                              const Vector<Real, kItems>& log_weights) {
     double sums[2] = {};
     SCIFUSE_UNROLL
-    for (int k = 0; k < kItems; ++k) sums[k % 2] += scale.quantise(scale.weight(log_weights.element[k]));
+    for (int k = 0; k < kItems; ++k)
+      sums[k % 2] += scale.quantise(scale.weight(log_weights.element[k]));
     const double sum = warp_sum(sums[0] + sums[1]);
     if (lane_index() == 0) total.element[warp_index()] = sum;
     if (BlockTeam::rank() == 0) exponent = scale.exponent;
@@ -119,12 +124,18 @@ struct alignas(16) TileReduction {
     const auto totals = total;
     double before = own.at[0];
     SCIFUSE_UNROLL
-    for (int w = 0; w + 1 < kTileWarps; ++w) before = fma(totals.element[w], __hiloint2double(warp_index() > w ? 0x3ff00000 : 0, 0), before);
+    for (int w = 0; w + 1 < kTileWarps; ++w)
+      before =
+          fma(totals.element[w], __hiloint2double(warp_index() > w ? 0x3ff00000 : 0, 0), before);
     own.add(before);
   }
 
-  __device__ WeightSum sum() const { return {exponent, reduce(total, [](double a, double b) { return a + b; })}; }
-  __device__ WeightSum squares() const { return sum_of_squares(exponent, reduce(square, [](Real a, Real b) { return a + b; })); }
+  __device__ WeightSum sum() const {
+    return {exponent, reduce(total, [](double a, double b) { return a + b; })};
+  }
+  __device__ WeightSum squares() const {
+    return sum_of_squares(exponent, reduce(square, [](Real a, Real b) { return a + b; }));
+  }
 
  private:
   template <class T, class Combine>
@@ -132,15 +143,18 @@ struct alignas(16) TileReduction {
     SCIFUSE_UNROLL
     for (int half = kTileWarps / 2; half > 0; half /= 2) {
       SCIFUSE_UNROLL
-      for (int w = 0; w < half; ++w) parts.element[w] = combine(parts.element[w], parts.element[w + half]);
+      for (int w = 0; w < half; ++w)
+        parts.element[w] = combine(parts.element[w], parts.element[w + half]);
     }
     return parts.element[0];
   }
 };
 
-// All the stages, in a block whose every warp has particles. between(scale) runs before the second barrier.
+// All the stages, in a block whose every warp has particles. between(scale) runs before the second
+// barrier.
 template <class Real, class Between>
-__device__ Cumulative weigh(TileReduction<Real>& reduction, const Vector<Real, kItems>& log_weights, bool squares, Between between) {
+__device__ Cumulative weigh(TileReduction<Real>& reduction, const Vector<Real, kItems>& log_weights,
+                            bool squares, Between between) {
   reduction.offer_peak(log_weights);
   __syncthreads();
   const TileScale<Real> scale = reduction.scale();
@@ -151,12 +165,14 @@ __device__ Cumulative weigh(TileReduction<Real>& reduction, const Vector<Real, k
   return cumulative;
 }
 
-__device__ inline void publish(const Weights& weights, int tile, const Cumulative& cumulative, const WeightSum& sum) {
+__device__ inline void publish(const Weights& weights, int tile, const Cumulative& cumulative,
+                               const WeightSum& sum) {
   cumulative.store(weights.cumulative + tile * kTile);
   if (BlockTeam::rank() == 0) weights.sums[tile] = sum;
 }
 
-__device__ __noinline__ inline void split_residuals(Weights weights, Residuals residuals, int tile) {
+__device__ __noinline__ inline void split_residuals(Weights weights, Residuals residuals,
+                                                    int tile) {
   const Cumulative given = Cumulative::load(weights.cumulative + tile * kTile);
   const TileSlots slots = weights.slots[tile];
   Cumulative parts[2] = {};
@@ -170,7 +186,8 @@ __device__ __noinline__ inline void split_residuals(Weights weights, Residuals r
   for (int which = 0; which < 2; ++which) {
     const Scanned<double> scanned = BlockTeam::scan(parts[which].at[kItems]);
     parts[which].add(scanned.through - parts[which].at[kItems]);
-    publish(which ? residuals.remainders : residuals.copies, tile, parts[which], {0, scanned.total});
+    publish(which ? residuals.remainders : residuals.copies, tile, parts[which],
+            {0, scanned.total});
   }
 }
 
