@@ -62,7 +62,12 @@ SCIFUSE_INLINE T quiet_nan() {
 
 template <class T>
 SCIFUSE_INLINE constexpr bool is_nan(T x) {
-  return x != x;
+  return x != x;  // NOLINT(misc-redundant-expression)
+}
+
+template <class T>
+SCIFUSE_INLINE constexpr bool is_finite(T x) {
+  return x * 0 == 0;
 }
 
 template <class T>

@@ -20,7 +20,7 @@ struct alignas(16) WeightSum {
   double exponent;  // whole; -inf if every weight is zero, +inf if one is invalid
   double total;
 
-  SCIFUSE_INLINE bool usable() const { return exponent - exponent == 0; }
+  SCIFUSE_INLINE bool usable() const { return is_finite(exponent); }
 
   // -inf if the weights are zero, and NaN if one is invalid.
   SCIFUSE_INLINE double log() const {
@@ -46,7 +46,7 @@ struct TileScale {
   // NaN and +inf both fail a filter, so either must be passed as +inf.
   SCIFUSE_INLINE explicit TileScale(Real largest_log_weight) {
     constexpr double kHuge = 1.7e308;
-    const bool finite = largest_log_weight - largest_log_weight == 0;
+    const bool finite = is_finite(largest_log_weight);
     peak = finite ? largest_log_weight : Real(0);
     double log2_peak = peak * kLog2E;
     if constexpr (sizeof(Real) == 8) log2_peak = larger(-kHuge, smaller(log2_peak, kHuge));
@@ -144,8 +144,6 @@ class SumOverTiles {
   }
 
  private:
-  
-
   const WeightSum* sums_;
   int tiles_, begin_;
   Limbs own_, before_, through_;

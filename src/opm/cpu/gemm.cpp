@@ -13,7 +13,7 @@ namespace {
 
 // Our threads each run whole products, so that the bits do not depend on how many there are. This
 // copy of OpenBLAS is ours alone, and NumPy's keeps its threads.
-[[maybe_unused]] const bool kSingleThreaded = (scipy_openblas_set_num_threads(1), true);
+[[gnu::constructor]] void use_one_thread() { scipy_openblas_set_num_threads(1); }
 
 template <class T, auto Routine>
 void multiply(const Gemm& g) {
