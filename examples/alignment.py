@@ -1,4 +1,4 @@
-"""Turns an a3m alignment into a pair representation, and plots which columns vary together.
+"""Turns an a3m alignment into a pair representation, and plots the size of each pair's vector.
 
 The weights are set by hand, not trained: both projections pass on a one-hot encoding of the
 residues, so a pair's outer-product mean is its table of joint frequencies, and the last layer is a

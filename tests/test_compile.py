@@ -85,3 +85,17 @@ def test_step_operator_is_well_formed(device):
     options = (*[None] * 6, 3, 1, 0, False, 1.0, 1.0, True, False, True)
     arguments = (x.requires_grad_(), *rest[:2], None, *rest[2:], *options)
     torch.library.opcheck(torch.ops.scifuse.smc_step.default, arguments)
+
+
+def test_series_and_resampling(device):
+    _, log_w, _, A, C, Q, R = problem(device, (), 50, 3, 2)
+    model = smc.LinearGaussian(A=A, C=C, Q=Q, R=R, initial_mean=A[0], initial_cov=Q)
+
+    def run(y):
+        first = smc.filter(model, y[:3], num_particles=50, key=1, replicates=2)
+        result = smc.filter(model, y[3:], start=first, keep="history")
+        chosen = smc.resample(log_w, key=2, scheme="stratified", num_samples=7)
+        return result.log_likelihood, result.mean, result.log_weights, *result.history, *chosen
+
+    y = torch.randn(5, 2, device=device)
+    assert_same_bits(torch.compile(run, fullgraph=True, backend="aot_eager")(y), run(y))

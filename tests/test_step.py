@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import smc_reference as reference
-from scifuse import paths
+from scifuse import paths, smc
 from smc_reference import assert_same_bits, problem, public_step
 
 REALS = [torch.float32, torch.float64]
@@ -208,3 +208,28 @@ def test_the_most_particles_with_offsets_past_32_bits(cuda):
     result = public_step(x, x.new_zeros(1).expand(count), y * np.nan, A, C, Q, R, t=0)
     assert torch.equal(result.particles, x)
     assert result.log_likelihood.item() == 0
+
+
+@pytest.mark.parametrize("size", [7, 16, 35])
+def test_a_diagonal_transition_matches_float64(smc_device, size):
+    inputs = problem(smc_device, (2,), 300, size, 2)
+    inputs[3] = torch.diag(torch.randn(size)).to(inputs[3])
+    check_against_float64(inputs, given_draws=True)
+
+
+@pytest.mark.parametrize(("count", "size"), [(1000, 4), (3000, 3), (700, 8)])
+def test_a_batch_that_fills_the_device_equals_its_last_filter_alone(smc_device, count, size):
+    inputs = problem(smc_device, (1200,), count, size, 2)
+    last = public_step(*(array[-1] for array in inputs[:3]), *inputs[3:], first_filter=1199)
+    assert_same_bits(last, [array[-1] for array in public_step(*inputs)])
+
+
+def test_gradients_of_the_transition(device):
+    x, log_w, y, A, C, Q, R = problem(device, (2,), 9, 3, 2, torch.float64)
+
+    def resampled(x, A, B, offset, inputs):
+        model = smc.LinearGaussian(A=A, C=C, Q=Q, R=R, B=B, state_offset=offset, time_varying="A")
+        return smc.step(model, x, log_w, y, inputs=inputs, key=0, t=1).particles
+
+    arguments = (x, torch.stack([-A, A]), C.T, A[0], y)
+    assert torch.autograd.gradcheck(resampled, [a.clone().requires_grad_() for a in arguments])
