@@ -296,3 +296,22 @@ def test_batches_broadcast_and_replicates_come_first(smc_device):
     shared = smc.filter(model(Q), y, replicates=2, common_noise=True, **options)
     np.testing.assert_equal(shared.particles[0], shared.particles[1])
     assert smc.filter(model(Q), y[:0], **options).mean.shape == (0, 3, 4, 1)
+
+
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize(("count", "size"), [(5, 1), (17, 3), (32, 4), (64, 2), (128, 7)])
+def test_tiny_filters_side_by_side_equal_tiled_ones(device, dtype, count, size):
+    """Neighbours differ in what is missing, in whether R is correlated, and in whether they fail."""
+    R = np.where(np.arange(37)[:, None, None] % 3, np.eye(2), [[1, 0.5], [0.5, 2]])
+    model, y = random_model(size, 2, controls=0, R=R), random_series((37,), 6, 2)
+    y[5, 3] = np.inf
+    options = {"key": 1, "device": device, "dtype": dtype}
+    runs = []
+    for path in paths.smc_paths():
+        with paths.prefer(smc=path):
+            result = smc.filter(model, y, num_particles=count, keep="history", **options)
+            step = smc.step(model, result.particles, result.log_weights, y[:, 0], t=6, **options)
+        runs.append((result, [*fields(result, (*FINAL, "ess")), *result.history, *step]))
+    assert_same_bits(runs[0][1], runs[1][1])
+    np.testing.assert_allclose(runs[0][0].mean, runs[1][0].mean, atol=1e-5)
+    np.testing.assert_allclose(runs[0][0].variance, runs[1][0].variance, atol=1e-5)

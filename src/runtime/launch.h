@@ -26,6 +26,7 @@ struct Grid {
   int cluster = 1;
   int rows = 1;           // of `blocks` each
   bool together = false;  // all must run at once
+  int thread_rows = 1;    // of `threads` each
 };
 
 // From Hopper on, the kernel may start while the one before it in the stream is ending, so it must
@@ -58,7 +59,7 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
   attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config{
       .gridDim = dim3(static_cast<unsigned>(grid.blocks), grid.rows),
-      .blockDim = dim3(static_cast<unsigned>(grid.threads)),
+      .blockDim = dim3(grid.threads, grid.thread_rows),
       .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
       .stream = static_cast<cudaStream_t>(queue.stream),
       .attrs = attributes.data(),

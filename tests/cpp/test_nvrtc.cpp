@@ -9,6 +9,7 @@ namespace {
 
 TEST(Nvrtc, CompilesTheFiltersKernels) {
   const char* source = R"(
+    #include "scifuse/smc/cuda/packed.cuh"
     #include "scifuse/smc/cuda/series_resident.cuh"
     #include "scifuse/smc/cuda/series_tiled.cuh"
     #include "scifuse/smc/cuda/step.cuh"
@@ -17,7 +18,8 @@ TEST(Nvrtc, CompilesTheFiltersKernels) {
   )";
   nvrtcProgram program = nullptr;
   ASSERT_EQ(nvrtcCreateProgram(&program, source, "filter.cu", 0, nullptr, nullptr), NVRTC_SUCCESS);
-  for (const std::string kernel : {"step<M, 1>", "series_resident<M, 2>", "series_tiled<M>"}) {
+  for (const std::string kernel :
+       {"step<M, 1>", "series_resident<M, 2>", "series_tiled<M>", "series_packed<M>"}) {
     nvrtcAddNameExpression(program, ("scifuse::smc::cuda::" + kernel).c_str());
   }
   const std::array options{"-std=c++20", "-arch=sm_90", "--fmad=false", "-default-device",

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "runtime/launch.h"
+#include "scifuse/smc/cuda/packed.cuh"
 #include "scifuse/smc/cuda/series_resident.cuh"
 #include "scifuse/smc/cuda/series_tiled.cuh"
 #include "smc/call.h"
+#include "smc/cuda/packed_grid.h"
 
 namespace scifuse::smc {
 
@@ -20,8 +22,17 @@ void launch_series(const Call<SeriesIo, Real>& call) {
       const int bytes =
           SharedLayout<M>(params, kResidentSeries, threads).bytes(threads, summarised);
       for (int64_t first = 0; first < plan.batch.count(); first += plan.filters_at_once) {
-        const int64_t blocks =
-            smaller(plan.filters_at_once, plan.batch.count() - first) * io.num_tiles;
+        const int64_t filters = smaller(plan.filters_at_once, plan.batch.count() - first),
+                      blocks = filters * io.num_tiles;
+        if constexpr (kPacks<M>) {
+          if (const auto packed = PackedShape::of<M>(params, io.num_particles, 2);
+              packed.serves()) {
+            launch<cuda::series_packed<M>>(queue, packed_grid(packed, filters), io, params,
+                                           static_cast<uint32_t>(first),
+                                           static_cast<uint32_t>(filters));
+            continue;
+          }
+        }
         with_spread<M>(plan.device, io.num_particles, blocks, [&]<int Spread>() {
           launch<cuda::series_resident<M, Spread>>(
               queue,

@@ -3,9 +3,11 @@
 #pragma once
 
 #include "runtime/launch.h"
+#include "scifuse/smc/cuda/packed.cuh"
 #include "scifuse/smc/cuda/resample.cuh"
 #include "scifuse/smc/cuda/step.cuh"
 #include "smc/call.h"
+#include "smc/cuda/packed_grid.h"
 
 namespace scifuse::smc {
 
@@ -43,6 +45,11 @@ void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real
   const int bytes = SharedLayout<M>(call.params, kStep, threads).bytes(threads, 0);
 
   io.launch_filters = static_cast<uint32_t>(filters);
+  if constexpr (kPacks<M>) {
+    const auto packed = PackedShape::of<M>(call.params, io.num_particles, 1);
+    if (call.plan.path == Path::resident && packed.serves())
+      return launch<cuda::step_packed<M>>(queue, packed_grid(packed, filters), io, call.params);
+  }
   // Further ahead, the tiles are evicted by the stores before they are read.
   const int running = blocks_at_once<M>(queue.properties, kStep, 1, io.num_particles, bytes);
   io.ahead =

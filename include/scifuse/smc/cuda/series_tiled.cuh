@@ -32,9 +32,11 @@ struct Crew {
     meanwhile();
     if (signals) {
       unsigned seen;
-      do {
+      for (;;) {
         asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
-      } while (static_cast<int>(seen - expected) < 0);
+        if (static_cast<int>(seen - expected) >= 0) break;
+        __nanosleep(size / 4);  // or a large crew's polling would hold up the arrivals
+      }
       asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
     }
     __syncthreads();

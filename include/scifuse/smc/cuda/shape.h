@@ -79,6 +79,33 @@ struct SharedLayout {
   }
 };
 
+// Filters of up to this many particles share warps (packed.cuh), if their states are narrow.
+inline constexpr int kMostPackedParticles = kChunk / 2;
+inline constexpr int kPackedBlocks = 16;  // to a multiprocessor, which leaves 128 registers
+template <class M>
+inline constexpr bool kPacks = M::kWidth > 0 && M::kWidth * sizeof(typename M::Real) <= 32;
+
+struct PackedShape {
+  int lanes = 2;  // of each filter
+  int filters;    // in a warp
+  int bytes;
+
+  template <class M>
+  static PackedShape of(const typename M::Params& params, int particles, int state_sets) {
+    using Real = typename M::Real;
+    PackedShape shape;
+    while (shape.lanes * kItems < smaller(particles, kChunk)) shape.lanes *= 2;
+    shape.filters = 32 / shape.lanes;
+    const int reals = kChunk * (1 + state_sets * shared_pitch<Real>(M::kWidth)) +
+                      shape.filters * M::scratch_size(params);
+    shape.bytes = kChunk * int{sizeof(int)} + reals * int{sizeof(Real)};
+    return shape;
+  }
+
+  // With large scratches too few warps would fit.
+  bool serves() const { return lanes * kItems <= kMostPackedParticles && bytes <= 40 << 10; }
+};
+
 // What a launch of the step's kernel does once a tile is weighted.
 enum class StepPass : unsigned char {
   whole,      // resamples it, with the rest of its block or cluster

@@ -57,6 +57,22 @@ __device__ Real peak_of(const Vector<Real, kItems>& log_weights) {
   return is_nan(peak) ? infinity<Real>() : peak;
 }
 
+// A thread's own running sum, from index 1, and the sum of its squared weights.
+template <class Real>
+__device__ Cumulative accumulate(const TileScale<Real>& scale,
+                                 const Vector<Real, kItems>& log_weights, Real& squares) {
+  Cumulative own;
+  squares = 0;
+  SCIFUSE_UNROLL
+  for (int k = 0; k < kItems; ++k) {
+    const Real weight = scale.weight(log_weights.element[k]);
+    const double whole = scale.quantise(weight);
+    own.at[k + 1] = k == 0 ? whole : own.at[k] + whole;
+    squares = Math<Real>::mul_add(weight, weight, squares);
+  }
+  return own;
+}
+
 // Each warp's part of the tile's sums, in shared memory. The warps that have particles call
 // offer_peak(), synchronise, and call offer_sum(). After another barrier any thread may read the
 // sums.
@@ -85,23 +101,14 @@ struct alignas(16) TileReduction {
   // Returns the thread's own running sum, and at index 0 the sum before it within the warp.
   __device__ Cumulative offer_sum(const TileScale<Real>& scale,
                                   const Vector<Real, kItems>& log_weights, bool squares) {
-    Cumulative own;
-    Real weight[kItems];
-    SCIFUSE_UNROLL
-    for (int k = 0; k < kItems; ++k) {
-      weight[k] = scale.weight(log_weights.element[k]);
-      const double whole = scale.quantise(weight[k]);
-      own.at[k + 1] = k == 0 ? whole : own.at[k] + whole;
-    }
+    Real own_squares;
+    Cumulative own = accumulate(scale, log_weights, own_squares);
     const double through = warp_scan(own.at[kItems]);
     own.at[0] = through - own.at[kItems];
     if (lane_index() == 31) total.element[warp_index()] = through;
     if (BlockTeam::rank() == 0) exponent = scale.exponent;
     if (squares) {
-      Real sum = 0;
-      SCIFUSE_UNROLL
-      for (const Real w : weight) sum = Math<Real>::mul_add(w, w, sum);
-      sum = warp_sum(sum);
+      const Real sum = warp_sum(own_squares);
       if (lane_index() == 0) square.element[warp_index()] = sum;
     }
     return own;
