@@ -72,7 +72,7 @@ def test_tracers_see_the_operator(device):
     module.requires_grad_(False)
     weights = tuple(module.parameters())
     for traced in (
-        torch.jit.trace(module, (msa, mask)),
+        *([torch.jit.trace(module, (msa, mask))] if hasattr(torch.jit, "trace") else []),
         torch.export.export(module, (msa, mask)).module(),
         torch.compile(lambda *x: ours(*x, weights, "per_residue"), fullgraph=True, backend="eager"),
     ):

@@ -301,7 +301,7 @@ def test_batches_broadcast_and_replicates_come_first(smc_device):
 @pytest.mark.parametrize("dtype", REALS)
 @pytest.mark.parametrize(("count", "size"), [(5, 1), (17, 3), (32, 4), (64, 2), (128, 7)])
 def test_tiny_filters_side_by_side_equal_tiled_ones(device, dtype, count, size):
-    """Neighbours differ in what is missing, in whether R is correlated, and in whether they fail."""
+    """Neighbours differ in what is missing, whether R is correlated, and whether they fail."""
     R = np.where(np.arange(37)[:, None, None] % 3, np.eye(2), [[1, 0.5], [0.5, 2]])
     model, y = random_model(size, 2, controls=0, R=R), random_series((37,), 6, 2)
     y[5, 3] = np.inf

@@ -30,6 +30,20 @@ struct Gemm {
   bool accumulate = false;  // adds to C
 };
 
+// Calls multiply() for each run of `run` along k. A library may add a product's terms one by one,
+// and in float32 shorter runs of them lose less.
+template <class Multiply>
+void multiply_in_runs(const Gemm& whole, int64_t run, Multiply multiply) {
+  for (int64_t first = 0; first < whole.k; first += run) {
+    Gemm part = whole;
+    part.k = smaller(run, whole.k - first);
+    part.A = whole.A.shifted(first * (whole.A.transposed ? whole.A.pitch : 1));
+    part.B = whole.B.shifted(first * (whole.B.transposed ? 1 : whole.B.pitch));
+    part.accumulate = whole.accumulate || first > 0;
+    multiply(part);
+  }
+}
+
 // On the calling thread, in float32 or float64.
 void cpu_gemm(const Gemm& gemm);
 

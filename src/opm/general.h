@@ -68,23 +68,17 @@ void multiply_block(const Call& call, const Unfinished& block, void* outer, Mult
                 {outer, types.intermediate, H * columns, block.rows * H * H * columns},
                 block.items,
                 call.allow_tf32});
-  // A GPU adds a float32 product's terms one by one, and shorter runs of them lose less.
   const bool tf32 = call.allow_tf32 || types.operand == DType::float16;
   const bool in_runs = on_cuda(call.plan) && types.operand == DType::float32 && !tf32;
-  const int64_t run = in_runs ? round_up(ceil_div(H * H, 6), 64) : H * H;
-  const Matrix outer_products{outer, types.intermediate, columns, H * H * columns, true};
-  const Matrix weight{p.weights.out_weight, types.intermediate, H * H, 0, true};
-  for (int64_t first = 0; first < H * H; first += run) {
-    multiply(Gemm{columns,
+  const Gemm last{columns,
                   c_z,
-                  smaller(run, H * H - first),
-                  outer_products.shifted(first * columns),
-                  weight.shifted(first),
+                  H * H,
+                  {outer, types.intermediate, columns, H * H * columns, true},
+                  {p.weights.out_weight, types.intermediate, H * H, 0, true},
                   {block.products, types.accumulator, c_z, columns * c_z},
                   int64_t{block.items} * block.rows,
-                  tf32,
-                  first > 0});
-  }
+                  tf32};
+  multiply_in_runs(last, in_runs ? round_up(ceil_div(H * H, 6), 64) : H * H, multiply);
 }
 
 }  // namespace scifuse::opm

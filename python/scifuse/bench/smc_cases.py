@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._inductor.exc import InductorError
 
 from scifuse import smc
 from scifuse.bench import plain_torch
@@ -136,17 +137,13 @@ class SeriesCase:
 
 
 def _compiled_steps(arguments: tuple[Any, ...], clock: str) -> Candidates:
-    # Its default, a split scan, fails to compile for a batch of long rows in torch 2.11.
-    filters, count = arguments[1].shape
-    options = {"split_reductions": filters == 1 or count <= 8192}
-    ways = {"compiled, search": True, "compiled, scatter": False}
-    return timed(
-        {
-            name: compiled(plain_torch.step, *arguments, way, **options)
-            for name, way in ways.items()
-        },
-        clock,
-    )
+    found: Candidates = {}
+    for name, search in (("compiled, search", True), ("compiled, scatter", False)):
+        try:
+            found |= timed({name: compiled(plain_torch.step, *arguments, search)}, clock)
+        except InductorError:  # as torch 2.11 does for a batch of long rows
+            print(f"torch.compile fails on the next case, so it lacks '{name}'")
+    return found
 
 
 def _has_jax(device: str) -> bool:

@@ -63,10 +63,8 @@ def microseconds(candidates: Candidates, seconds: float) -> dict[str, float]:
     return {name: 1e6 * statistics.median(times) for name, times in samples.items()}
 
 
-def compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[[], Any]:
-    return functools.partial(
-        torch.compile(function, dynamic=False, fullgraph=True, options=options), *arguments
-    )
+def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    return functools.partial(torch.compile(function, dynamic=False, fullgraph=True), *arguments)
 
 
 def timed(calls: dict[str, Callable[[], Any]], clock: str) -> Candidates:

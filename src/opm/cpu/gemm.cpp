@@ -34,7 +34,8 @@ void multiply(const Gemm& g) {
 }  // namespace
 
 void cpu_gemm(const Gemm& gemm) {
-  if (gemm.C.dtype == DType::float32) return multiply<float, scipy_cblas_sgemm>(gemm);
+  if (gemm.C.dtype == DType::float32)
+    return multiply_in_runs(gemm, 256, multiply<float, scipy_cblas_sgemm>);
   multiply<double, scipy_cblas_dgemm>(gemm);
 }
 

@@ -19,7 +19,9 @@ __device__ inline void sync_workers() {
 }
 
 // The two roles reach this from different places, which __syncthreads() does not allow.
-__device__ inline void sync_all() { asm volatile("bar.sync 0;" ::: "memory"); }
+__device__ inline void sync_all() {
+  asm volatile("bar.sync 2, %0;" ::"r"(BlockTeam::size()) : "memory");
+}
 
 template <class Real>
 struct Desk {
@@ -31,7 +33,9 @@ struct Desk {
   __device__ void open(int blocks, int owners) {
     reduction.open(owners);
     if (blocks == 1) return;
-    if (BlockTeam::rank() == worker_threads()) mailbox.open(blocks);
+    if (BlockTeam::rank() == worker_threads()) mailbox.open();
+    __syncwarp();
+    if (BlockTeam::rank() == worker_threads()) mailbox.expect(blocks);
     __syncwarp();
     Cluster::arrive_without_fence();
   }

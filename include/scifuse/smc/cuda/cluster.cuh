@@ -46,14 +46,13 @@ struct Mailbox {
   uint64_t barrier;
 
   // By one thread, before a cluster barrier: shared memory may be written only once its block runs.
-  __device__ void open(int blocks) {
+  __device__ void open() {
     SCIFUSE_CLUSTER_ASM(
         "mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(&barrier)) : "memory");
-    expect(blocks);
     SCIFUSE_CLUSTER_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
   }
 
-  // By one thread, for each round after the first.
+  // By one thread, before each round.
   __device__ void expect([[maybe_unused]] int blocks) {
     SCIFUSE_CLUSTER_ASM(
         "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),

@@ -47,16 +47,10 @@ class Step {
       block_.prepare(params_, io_.batch, {item(), 0, true}, workers - block_.warp,
                      clerk ? 1 << 20 : workers);
     await_copies();
-    const bool sums_prior = !clerk && block_.owns_chunk() && weighs_prior();
-    __syncwarp();
-    if (sums_prior) prior_.offer_peak(own_items(block_.log_weights));
+    if (!clerk && weighs_prior()) sum_prior();
     __syncthreads();
     if (pass_ == StepPass::whole && io_.num_tiles > 1) Cluster::wait();
     if (clerk) return serve();
-    if (sums_prior) prior_.offer_total(prior_.scale(), own_items(block_.log_weights));
-    // The model overwrites them, and where it is spread, from other warps.
-    if (Spread > 1 && weighs_prior()) sync_workers();
-    __syncwarp();
     predict();
     if (pass_ != StepPass::weighted) weigh_and_resample();
   }
@@ -121,6 +115,15 @@ class Step {
     SCIFUSE_UNROLL
     for (int k = 0; k < kChunk; k += 32 * kVector)
       copy_async<16>(block_.log_weights + own + k, log_weights + own + k);
+  }
+
+  // While the clerk is still preparing the model.
+  __device__ void sum_prior() const {
+    Vector<Real, kItems> log_weights{};
+    __syncwarp();
+    if (block_.owns_chunk()) prior_.offer_peak(log_weights = own_items(block_.log_weights));
+    sync_workers();
+    if (block_.owns_chunk()) prior_.offer_total(prior_.scale(), log_weights);
   }
 
   __device__ void predict() const {
@@ -218,21 +221,20 @@ class Step {
       return sync_all();
     }
     const WeightSum constant = io_.log_likelihood ? model().constant() : WeightSum{};
-    const auto prior = [&] { return io_.log_likelihood ? prior_.sum() : WeightSum{}; };
+    const WeightSum prior = io_.log_likelihood ? prior_.sum() : WeightSum{};
     if (pass_ == StepPass::sums) {
       sync_all();
       if (lane_index() > 0) return;
       weights().sums[tile_] = desk_.reduction.sum();
-      weights().sums[io_.num_tiles + tile_] = prior();
+      weights().sums[io_.num_tiles + tile_] = prior;
       if (tile_ == 0) work_.totals[2 * place_] = constant;
     } else if constexpr (kInShared) {
       const double offset = io_.resampling.offset(io_.batch, item(), io_.stream(item()));
       sync_all();
-      const WeightSum sum = desk_.place(io_, offset, 0, io_.num_tiles > 1 ? prior() : WeightSum{});
+      const WeightSum sum = desk_.place(io_, offset, 0, prior);
       sync_all();
       if (!io_.log_likelihood || tile_ > 0) return;
-      const double log_likelihood =
-          log_ratio(sum, desk_.total_of_second(io_, 0, prior()), constant);
+      const double log_likelihood = log_ratio(sum, desk_.total_of_second(io_, 0, prior), constant);
       if (lane_index() == 0) io_.log_likelihood[item()] = log_likelihood;
     }
   }
