@@ -221,3 +221,9 @@ def test_a_result_past_two_billion_elements(opm_device):
     picked = torch.tensor([0, 1, 2047, 3993, 3994, 3995, residues - 1], device=opm_device)
     part = ours(msa, mask, weights, "boltz")[picked[:, None], picked]
     assert_close_to_exact(part, msa[:, picked], mask[:, picked], weights, "boltz")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_shallow_alignment_of_whole_and_partial_tiles(opm_device, dtype):
+    inputs = (*problem(opm_device, dtype, (3, 150 if opm_device == "cuda" else 9, 32)), "alphafold")
+    assert_accurate(ours(*inputs), *inputs)

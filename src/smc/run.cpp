@@ -148,6 +148,11 @@ void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
     call.io.predict = args.predict;
     call.io.resample = true;
     call.io.normals = strides[kNormals];
+    call.io.shares_model =
+        std::ranges::all_of(std::array{kA, kC, kQ, kR, kStateOffset}, [&](Input input) {
+          return std::ranges::all_of(strides[input].batch_stride,
+                                     [](int64_t stride) { return stride == 0; });
+        });
     call.io.out_particles = static_cast<Real*>(outputs.particles);
     call.io.out_log_weights = static_cast<Real*>(outputs.log_weights);
     call.io.log_likelihood = outputs.log_likelihood;

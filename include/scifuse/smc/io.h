@@ -62,10 +62,12 @@ template <class Real>
 struct StepIo : Io<Real> {
   uint32_t first_item;  // of this launch, within the batch
   bool resample;        // if not, the outputs are the weighted particles
-  int ahead;            // how many tiles ahead a GPU's block prefetches, or 0
+
   uint32_t launch_filters;
-  int32_t* ancestors;  // [batch, slots]
-  Strided normals;     // [P, D], or null to draw them
+  uint32_t launch_tasks;  // a GPU's blocks take several each
+  bool shares_model;      // the filters differ only in what a series prepares at every step
+  int32_t* ancestors;     // [batch, slots]
+  Strided normals;        // [P, D], or null to draw them
 
   template <class Team>
   SCIFUSE_INLINE void write_failure(uint32_t item, int begin, int end) const {

@@ -11,12 +11,11 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// kRowWarps warps lie along i, and the rest along the channels. A warp's part is 16 kRowTiles x 8
-// kColumnTiles.
+// Four warps lie along i, and two along the channels. A warp has 16 kRowTiles x 8 kColumnTiles.
 template <class T>
 struct Tile {
-  static constexpr int kRowWarps = sizeof(T) == 2 ? 2 : 4, kRowTiles = sizeof(T) < 8 ? 2 : 1,
-                       kColumnTiles = 4;
+  static constexpr int kRowWarps = 4, kRowTiles = sizeof(T) == 4 ? 2 : 1,
+                       kColumnTiles = sizeof(T) == 2 ? 8 : 4;
   static constexpr int kRows = 16 * kRowTiles * kRowWarps,
                        kChannels = 8 * kColumnTiles * kThreads / 32 / kRowWarps;
 
@@ -26,9 +25,7 @@ struct Tile {
     Accumulator<T> terms[kRows + 1];  // each row's count term, and then the column's
   };
   // More stages hide more latency, but all the blocks must fit a multiprocessor.
-  static constexpr int kBlocks = sizeof(T) == 2 ? 3 : 2, kStages = sizeof(T) == 2   ? 4
-                                                                   : sizeof(T) == 4 ? 3
-                                                                                    : 2;
+  static constexpr int kBlocks = 2, kStages = sizeof(T) == 2 ? 4 : sizeof(T) == 4 ? 3 : 2;
 };
 
 struct PairTasks {
@@ -133,28 +130,28 @@ __global__ void __launch_bounds__(kThreads, Tile<T>::kBlocks)
       }
     }
 
-    PairFactors<Real> factors[kOwnRows];
+    const int64_t pitch = int64_t{p.result_columns} * p.pair_channels;
+    T* to = static_cast<T*>(p.result) +
+            p.result_offset(item, first_row + own_row, tasks.first_column + j) + first_channel;
     SCIFUSE_UNROLL
-    for (int r = 0; r < kOwnRows; ++r) factors[r] = p.normalise(count[r]);
-    T* const to = static_cast<T*>(p.result) +
-                  p.result_offset(item, first_row + own_row, tasks.first_column + j);
-    const auto write = [&]<bool Whole>() {
+    for (int r = 0; r < kOwnRows; ++r, to += 8 * pitch) {
+      const PairFactors<Real> factors = p.normalise(count[r]);
+      Vector<T, 2 * kRun> runs[kRuns];
       SCIFUSE_UNROLL
       for (int run = 0; run < kRuns; ++run) {
-        const auto own_bias = load_vector<Real, 2 * kRun>(bias, own_channel(run));
-        SCIFUSE_UNROLL
-        for (int r = 0; r < kOwnRows; ++r) {
-          if (!Whole && own_row + 8 * r >= rows) continue;
-          write_channels<Whole>(p, to + int64_t{8} * r * p.result_columns * p.pair_channels,
-                                first_channel + own_channel(run),
-                                row_of<kRun>(sum[r / 2] + run * kRun, r % 2), own_bias, factors[r]);
-        }
+        runs[run] =
+            finish_channels<T>(row_of<kRun>(sum[r / 2] + run * kRun, r % 2),
+                               load_vector<Real, 2 * kRun>(bias, own_channel(run)), factors);
       }
-    };
-    if (rows >= Shape::kRows && p.pair_channels % Shape::kChannels == 0) {
-      write.template operator()<true>();
-    } else {
-      write.template operator()<false>();
+      if (rows >= Shape::kRows && p.pair_channels % Shape::kChannels == 0) {
+        SCIFUSE_UNROLL
+        for (int run = 0; run < kRuns; run += 2)
+          store_lines(to + own_channel(run), pitch, runs[run], runs[run + 1]);
+      } else if (own_row + 8 * r < rows) {
+        SCIFUSE_UNROLL
+        for (int run = 0; run < kRuns; ++run)
+          store_channels(p, to - first_channel, first_channel + own_channel(run), runs[run]);
+      }
     }
   }
 }
@@ -175,6 +172,7 @@ void launch_pairs(const Queue& queue, const Problem& p, int first_column) {
     const int64_t runs = larger<int64_t>(Shape::kBlocks * multiprocessors / per_column, 1);
     tasks.run_length = static_cast<int>(ceil_div(columns, runs));
     tasks.runs = ceil_div(columns, tasks.run_length);
+
     cuda::launch<pairs<T>>(
         queue, {per_column * tasks.runs, kThreads, Shape::kStages * sizeof(typename Shape::Stage)},
         p, tasks);

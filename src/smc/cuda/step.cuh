@@ -50,15 +50,18 @@ void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real
     if (call.plan.path == Path::resident && packed.serves())
       return launch<cuda::step_packed<M>>(queue, packed_grid(packed, filters), io, call.params);
   }
-  // Further ahead, the tiles are evicted by the stores before they are read.
-  const int running = blocks_at_once<M>(queue.properties, kStep, 1, io.num_particles, bytes);
-  io.ahead =
-      M::kWidth > 0 && filters * tiles > running && threads == kTileThreads ? running / 2 : 0;
+
   const auto launch_pass = [&](StepPass pass, int blocks_each, int cluster = 1) {
+    io.launch_tasks = static_cast<uint32_t>(filters * blocks_each);
     with_spread<M>(queue.properties, io.num_particles, filters * tiles, [&]<int Spread>() {
-      launch<cuda::step<M, Spread>>(
-          queue, {filters * blocks_each, block_threads(kStep, Spread, threads), bytes, cluster}, io,
-          call.params, work, pass);
+      const int64_t running =
+          larger(blocks_at_once<M>(queue.properties, kStep, Spread, io.num_particles, bytes), 1);
+      const int64_t blocks = cluster > 1 || M::kWidth == 0
+                                 ? io.launch_tasks
+                                 : smaller<int64_t>(io.launch_tasks, running);
+      launch<cuda::step<M, Spread>>(queue,
+                                    {blocks, block_threads(kStep, Spread, threads), bytes, cluster},
+                                    io, call.params, work, pass);
     });
   };
   if constexpr (M::kWidth == 0)

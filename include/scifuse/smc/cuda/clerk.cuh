@@ -15,12 +15,14 @@ namespace scifuse::smc::cuda {
 __device__ inline int worker_threads() { return BlockTeam::size() - 32; }
 
 __device__ inline void sync_workers() {
-  asm volatile("bar.sync 1, %0;" ::"r"(worker_threads()) : "memory");
+  __syncwarp();
+  asm volatile("barrier.sync 1, %0;" ::"r"(worker_threads()) : "memory");
 }
 
 // The two roles reach this from different places, which __syncthreads() does not allow.
 __device__ inline void sync_all() {
-  asm volatile("bar.sync 2, %0;" ::"r"(BlockTeam::size()) : "memory");
+  __syncwarp();
+  asm volatile("barrier.sync 2, %0;" ::"r"(BlockTeam::size()) : "memory");
 }
 
 template <class Real>

@@ -4,6 +4,8 @@
 // offspring, which moves fewer bytes than storing the prediction would. There a heavy tile would
 // leave one block with all the work, so a tile's own block stops at the end of the span after the
 // one it starts in, and each span's helper covers what reaches it from further back.
+//
+// Outside a cluster, a block takes one tile after another, and prepares only what has changed.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -31,21 +33,37 @@ class Step {
   __device__ void run() {
     desk_.open(pass_ == StepPass::whole ? io_.num_tiles : 1, block_.warps);
     prior_.open(block_.warps);
-    if (!find_tile()) return;
+    SCIFUSE_NO_UNROLL
+    for (unsigned task = Cluster::index();; sync_all()) {
+      if (find_tile(task)) {
+        run_tile(place_ != prepared_);
+        prepared_ = place_;
+      }
+      task += gridDim.x;
+      if (task >= io_.launch_tasks || (pass_ == StepPass::whole && io_.num_tiles > 1)) return;
+    }
+  }
+
+ private:
+  static constexpr bool kInShared = Block<M>::kInShared;
+
+  __device__ void run_tile(bool prepares) {
     block_.take_tile(io_, tile_);
-    const bool clerk = block_.warp == worker_threads() / 32;
+    const int workers = worker_threads() / 32;
+    const bool clerk = block_.warp == workers;
     if (clerk) {
       await_previous_kernel();
-      prefetch();
+      prefetch_normals();
     } else {
       load();
     }
     // The clerk, which has nothing else to load, takes the first part alone. The last workers take
     // the rest.
-    const int workers = worker_threads() / 32;
-    if constexpr (kInShared)
-      block_.prepare(params_, io_.batch, {item(), 0, true}, workers - block_.warp,
-                     clerk ? 1 << 20 : workers);
+    if constexpr (kInShared) {
+      if (prepares)
+        block_.prepare(params_, io_.batch, {item(), 0, prepared_ == kNone || !io_.shares_model},
+                       workers - block_.warp, clerk ? 1 << 20 : workers);
+    }
     await_copies();
     if (!clerk && weighs_prior()) sum_prior();
     __syncthreads();
@@ -54,9 +72,6 @@ class Step {
     predict();
     if (pass_ != StepPass::weighted) weigh_and_resample();
   }
-
- private:
-  static constexpr bool kInShared = Block<M>::kInShared;
 
   __device__ bool weighs_prior() const {
     return io_.log_likelihood && pass_ != StepPass::offspring;
@@ -69,10 +84,11 @@ class Step {
   }
 
   // Returns false in a helper that has nothing to do.
-  __device__ bool find_tile() {
+  __device__ bool find_tile(unsigned task) {
+    span_ = 0;
     if (pass_ == StepPass::whole) {
       // Given normals have just been written, so the last of them are still in the cache.
-      place_ = io_.normals.data ? io_.launch_filters - 1 - Cluster::index() : Cluster::index();
+      place_ = io_.normals.data ? io_.launch_filters - 1 - task : task;
       tile_ = Cluster::rank();
       return true;
     }
@@ -80,7 +96,7 @@ class Step {
     // cache.
     const bool again = pass_ == StepPass::offspring;
     const unsigned blocks = io_.num_tiles + (again ? helpers_for(io_.num_particles) : 0);
-    const unsigned index = again ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const unsigned index = again ? io_.launch_tasks - 1 - task : task;
     place_ = index / blocks;
     tile_ = static_cast<int>(index - place_ * blocks);
     if (tile_ < io_.num_tiles) return true;
@@ -239,23 +255,12 @@ class Step {
     }
   }
 
-  // Keeps memory busy while this block computes, with its own normals or else the tile of a block
-  // that starts soon.
-  __device__ void prefetch() const {
-    const auto fetch = [&](const Strided& array, int width, uint32_t place, int tile) {
-      if (array.stride[0] != width || (width > 1 && array.stride[1] != 1)) return;
-      prefetch_range(
-          array.at<Real>(io_.batch, io_.first_item + place) + int64_t{tile} * kTile * width,
-          io_.tile_size(tile) * width * sizeof(Real));
-    };
-    if (io_.normals.data) return fetch(io_.normals, io_.state_size, place_, tile_);
-    const unsigned index =
-        place_ * io_.num_tiles + tile_ + (pass_ == StepPass::offspring ? -io_.ahead : io_.ahead);
-    if (io_.ahead == 0 || index >= io_.launch_filters * io_.num_tiles) return;
-    const uint32_t place = io_.num_tiles > 1 ? index / io_.num_tiles : index;
-    const int tile = static_cast<int>(index - place * io_.num_tiles);
-    fetch(io_.particles, io_.state_size, place, tile);
-    fetch(io_.log_weights, 1, place, tile);
+  __device__ void prefetch_normals() const {
+    const Strided& normals = io_.normals;
+    const int D = io_.state_size;
+    if (!normals.data || normals.stride[0] != D || (D > 1 && normals.stride[1] != 1)) return;
+    prefetch_range(normals.at<Real>(io_.batch, item()) + int64_t{block_.first} * D,
+                   block_.count * D * sizeof(Real));
   }
 
   const StepIo<Real>& io_;
@@ -265,6 +270,8 @@ class Step {
   Desk<Real>& desk_;
   TileReduction<Real>& prior_;
   Block<M, Spread> block_;
+  static constexpr uint32_t kNone = ~0U;
+  uint32_t prepared_ = kNone;  // the place whose model the scratch holds
   uint32_t place_ = 0;
   int tile_ = 0;
   int span_ = 0;  // a helper's
