@@ -91,7 +91,7 @@ def filter(
         dtype,
     )
     inherited = _DEFAULTS if start is None else start._settings
-    settings = {
+    settings: dict[str, Any] = {
         name: inherited[name] if value is None else value
         for name, value in zip(_DEFAULTS, given, strict=True)
     }
