@@ -76,7 +76,7 @@ def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
-        and not (torch.is_grad_enabled() and needs_gradient(tensors))
+        and not needs_gradient(tensors)
     )
 
 

@@ -106,28 +106,28 @@ class LinearGaussian:
             rows[name] = array[(..., t, *[slice(None)] * rank)]
         fields: dict[str, Any] = dict(zip(NAMES, self._arrays, strict=True)) | rows
         now = LinearGaussian(**fields, starts_before_data=self.starts_before_data)
-        object.__setattr__(now, "_inputs", _declared_as(now._inputs, self._inputs))
+        now._declare(self._declared())
         return now
+
+    def _declared(self) -> list[str | None]:
+        """The type that each parameter was given in, which its copy no longer shows."""
+        return [None if given is None else given.declared for given in self._inputs]
+
+    def _declare(self, types: list[str | None]) -> None:
+        pairs = zip(self._inputs, types, strict=True)
+        inputs = tuple(given and given._replace(declared=declared) for given, declared in pairs)
+        object.__setattr__(self, "_inputs", inputs)
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the public fields, and the types that they were given in."""
         public = {
             name: getattr(self, name) for name in (*NAMES, "time_varying", "starts_before_data")
         }
-        return {"fields": public, "declared": [given and given.declared for given in self._inputs]}
+        return {"fields": public, "declared": self._declared()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(LinearGaussian(**state["fields"]).__dict__)
-        self.__dict__["_inputs"] = tuple(
-            given and given._replace(declared=declared)
-            for given, declared in zip(self._inputs, state["declared"], strict=True)
-        )
-
-
-def _declared_as(inputs: tuple[Any, ...], originals: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(
-        a and a._replace(declared=b.declared) for a, b in zip(inputs, originals, strict=True)
-    )
+        self._declare(state["declared"])
 
 
 def check_model(model: Any) -> None:

@@ -67,16 +67,14 @@ def key_on(device: torch.device, key: Any) -> tuple[Any, int]:
 
 def step(data: Any, arrays: Any, key: Any, random: Any, options: Any) -> Any:
     """For tensors that `agree`."""
-    key_array, key = split_key(key) if key is not None else key_on(data[0].device, None)
+    key_array, key = key_on(data[0].device, key)
     return _operators.step(data, arrays, (None, None, key_array), (key, *random), options)
 
 
 def agree(values: tuple[Any, ...], dtype: Any) -> bool:
     """Whether all are tensors of this type, and the kernels take it."""
     for value in values:
-        if (
-            type(value) is not Tensor and not isinstance(value, Tensor)
-        ) or value.dtype is not dtype:
+        if not isinstance(value, Tensor) or value.dtype is not dtype:
             return False
     return dtype in _REALS
 
