@@ -38,6 +38,7 @@ target_compile_options(scifuse_flags INTERFACE
 add_library(scifuse STATIC
   src/runtime/batch.cpp src/runtime/checks.cpp src/runtime/device.cpp src/runtime/threads.cpp
   src/smc/covariance.cpp src/smc/inputs.cpp src/smc/plan.cpp src/smc/run.cpp src/smc/validate.cpp
+  src/opm/backward.cpp src/opm/backward_plan.cpp src/opm/paths.cpp src/opm/setup.cpp
   src/opm/layout.cpp src/opm/plan.cpp src/opm/run.cpp src/opm/validate.cpp src/opm/cpu/gemm.cpp)
 target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas)
 
@@ -52,7 +53,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 foreach(isa IN LISTS isas)
   add_library(scifuse_${isa} OBJECT
-    src/smc/cpu/step_isa.cpp src/smc/cpu/series_isa.cpp src/opm/cpu/run_isa.cpp)
+    src/smc/cpu/step_isa.cpp src/smc/cpu/series_isa.cpp src/opm/cpu/run_isa.cpp
+    src/opm/cpu/backward_isa.cpp)
   target_compile_definitions(scifuse_${isa} PRIVATE SCIFUSE_ISA=${isa})
   target_compile_options(scifuse_${isa} PRIVATE ${${isa}_flags})
   target_link_libraries(scifuse_${isa} PRIVATE scifuse_flags)
@@ -63,11 +65,13 @@ target_link_libraries(scifuse INTERFACE ${isa_objects})
 if(SCIFUSE_CUDA)
   set(smc_kernels src/smc/cuda/step_float32.cu src/smc/cuda/step_float64.cu
     src/smc/cuda/series_float32.cu src/smc/cuda/series_float64.cu)
+  set(opm_kernels cell_gradients derive finish fold fused_float fused_half pack pairs pairs_small
+    project project_tiles quantise scale_gradient single_row sum_parts survey)
+  list(TRANSFORM opm_kernels REPLACE ".+" "src/opm/cuda/\\0.cu")
   set_source_files_properties(${smc_kernels} PROPERTIES COMPILE_OPTIONS --fmad=false)
   target_sources(scifuse PRIVATE ${smc_kernels} src/runtime/cuda.cpp
-    src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp src/opm/cuda/finish.cu src/opm/cuda/fold.cu
-    src/opm/cuda/fused.cu src/opm/cuda/pack.cu src/opm/cuda/pairs.cu src/opm/cuda/project.cu
-    src/opm/cuda/pairs_small.cu src/opm/cuda/project_tiles.cu)
+    src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp
+    ${opm_kernels})
   target_include_directories(scifuse SYSTEM PRIVATE "${CUTLASS_ROOT}/source/include")
   target_link_libraries(scifuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

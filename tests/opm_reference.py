@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 import scifuse
-from scifuse.opm import NAMES
+from scifuse.opm._options import WEIGHTS
 
 CONVENTIONS = ["per_residue", "alphafold", "boltz", "esmfold", "rosettafold"]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -35,7 +35,7 @@ def exact(msa, mask, weights, convention):
 
 
 def ours(msa, mask, weights, convention, **options):
-    named = scifuse.OpmWeights(**dict(zip(NAMES, weights, strict=True)))
+    named = scifuse.OpmWeights(**dict(zip(WEIGHTS, weights, strict=True)))
     return scifuse.outer_product_mean(msa, mask, named, convention=convention, **options)
 
 
@@ -67,4 +67,5 @@ def assert_accurate(result, msa, mask, weights, convention):
     if msa.dtype != torch.float64:
         theirs = relative_error(plain(msa, mask, weights, convention), truth)
         bound = max(2 * theirs, torch.finfo(msa.dtype).eps)
-    assert relative_error(result, truth) <= bound < 0.1
+    error = relative_error(result, truth)
+    assert error <= bound < 0.1, (error, bound)

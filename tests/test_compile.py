@@ -57,13 +57,33 @@ def test_new_keys_and_times_do_not_recompile(device):
 def test_opm_module(device, autocast):
     module, _ = opm_case(device)
     compiled = torch.compile(module, fullgraph=True)
-    with torch.autocast(device, torch.bfloat16, autocast):
-        for depth in (8, 70):
-            inputs = opm_case(device, depth)[1]
-            result = compiled(*inputs)
-            assert torch.equal(result, module(*inputs))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        result.sum().backward()
+    for depth in (8, 70):
+        msa, mask = opm_case(device, depth)[1]
+        inputs = (msa.requires_grad_(), *module.parameters())
+        with torch.autocast(device, torch.bfloat16, autocast):
+            results = compiled(msa, mask), module(msa, mask)
+        assert_same_bits(*((z, *torch.autograd.grad(z.square().sum(), inputs)) for z in results))
+
+
+def test_opm_residual_in_place(device):
+    module, (msa, mask) = opm_case(device)
+
+    def block(z):
+        z = z.sin()
+        module(msa, mask, residual=z, inplace=True)
+        return z
+
+    z = torch.randn(2, 20, 20, 64, device=device, requires_grad=True)
+    results = torch.compile(block, fullgraph=True)(z), block(z)
+    inputs = (z, module.proj_a.weight)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), inputs)) for y in results))
+
+
+def test_opm_operator_is_well_formed(device):
+    module, (msa, mask) = opm_case(device, 70)
+    arrays = (msa[0].requires_grad_(), mask, *module.parameters())
+    options = ("boltz", 1e-5, 1e-3, None, False, False, -1)
+    torch.library.opcheck(torch.ops.scifuse.outer_product_mean, (*arrays, None, *options, 0))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

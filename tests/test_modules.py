@@ -109,8 +109,6 @@ def test_gradients_that_do_not_exist_are_errors(device):
     with pytest.raises(NotImplementedError, match="process noise"):
         smc.step(model, x, log_w, y).particles.sum().backward()
     module, (msa, mask) = opm_case(device)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        module(msa, mask).sum().backward()
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda msa: module(msa, mask), (msa,), (msa,))
 

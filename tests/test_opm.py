@@ -57,6 +57,7 @@ def test_conventions_by_hand(opm_device, dtype, convention, expected):
         ((2, 3, 33, 9, 40), 16, 24, "esmfold"),
         ((5, 19, 7), 3, 5, "rosettafold"),
         ((9, 20, 128), 32, 264, "alphafold"),
+        ((300, 37, 64), 16, 512, "boltz"),
         ((4, 10, 32), 40, 16, "per_residue"),
     ],
 )
@@ -138,8 +139,10 @@ def test_a_bfloat16_mask_is_counted_exactly(opm_device):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("convention", ["per_residue", "alphafold"])
 def test_masks_that_are_not_binary(opm_device, dtype, convention):
-    msa, _, weights = problem(opm_device, dtype, (20, 12, 32), c_z=32)
-    inputs = (msa, (2 * torch.rand(20, 12) + 0.1).to(opm_device, dtype), weights, convention)
+    msa, mask, weights = problem(opm_device, dtype, (60, 28, 32), c_z=32)
+    mask = mask.to(dtype)
+    mask[:20, :12] = 2 * torch.rand(20, 12) + 0.1
+    inputs = (msa, mask, weights, convention)
     assert_accurate(ours(*inputs), *inputs)
 
 
@@ -150,8 +153,9 @@ def test_a_large_offset_does_not_spoil_the_norm(opm_device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_layouts_and_mask_types_give_the_same_bits(opm_device, dtype):
-    msa, mask, weights = problem(opm_device, dtype, (2, 5, 18, 32), c_z=16)
+@pytest.mark.parametrize("shape", [(2, 5, 18, 64), (2, 60, 41, 128)])
+def test_layouts_and_mask_types_give_the_same_bits(opm_device, dtype, shape):
+    msa, mask, weights = problem(opm_device, dtype, shape, c_z=16)
     expected = ours(msa, mask, weights, "boltz")
     layouts = (
         lambda a: a.transpose(0, -1).contiguous().transpose(0, -1),
@@ -184,8 +188,11 @@ def test_bits_do_not_depend_on_threads(opm_device):
 @pytest.mark.parametrize("convention", ["per_residue", "alphafold"])
 def test_the_core_takes_separate_ranges(opm_device, convention):
     msa, mask, weights = problem(opm_device, torch.float16, (2, 7, 50, 32), c_z=16)
-    options = (convention, 1e-5, 1e-3, None, False, (3, 40), (29, 50))
-    part = _core.outer_product_mean(host(msa), msa, mask, tuple(weights), *options)
+    options = (convention, 1e-5, 1e-3, None, False, False, _core.preferred_opm_path())
+    arrays = (msa, mask, *weights)
+    part = _core.outer_product_mean(
+        host(msa), arrays, options, None, False, None, (3, 40), (29, 50)
+    )
     assert relative_error(part, exact(msa, mask, weights, convention)[:, 3:40, 29:]) < 2e-3
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from opm_reference import DTYPES, ours, problem
-from scifuse.opm import NAMES
+from scifuse.opm._options import WEIGHTS
 
 
 def to_numpy(tensor):
@@ -72,7 +72,9 @@ def test_lists_integers_and_odd_arrays(convert):
 )
 def test_bad_arrays_are_named(convert, name, value, error):
     msa, mask, weights = small()
-    inputs = dict(zip(("msa", "mask", *NAMES), (msa, mask, *weights), strict=True)) | {name: value}
+    inputs = dict(zip(("msa", "mask", *WEIGHTS), (msa, mask, *weights), strict=True)) | {
+        name: value
+    }
     msa, mask, *weights = (array if array is None else convert(array) for array in inputs.values())
     with pytest.raises(error, match=f"^{name} "):
         ours(msa, mask, weights, "boltz")

@@ -1,4 +1,5 @@
-// The outer-product mean. Fill in the arguments, plan(), allocate what the plan names, run().
+// The outer-product mean and its gradients. Fill in the arguments, plan(), allocate what the plan
+// names, run().
 #pragma once
 
 #include <optional>
@@ -44,6 +45,11 @@ struct Args {
   bool allow_tf32 = false;
   std::optional<Range> rows;     // the residues i to compute; all by default
   std::optional<Range> columns;  // the residues j
+  // Added to the result, whose shape it has and whose type it sets: that of the products or, if
+  // they have 16 bits, float32. It is contiguous and 16-byte aligned, and may be the result itself.
+  std::optional<Tensor> residual;
+  bool allow_int8 = false;  // for the sum over the depth; the products must have 16 bits
+  int64_t keep_bytes = 0;   // the most that may be kept for a backward pass
 };
 
 enum class Path : unsigned char {
@@ -62,8 +68,32 @@ struct Block {
 struct Plan {
   Path path = Path::general;
   DeviceProperties device;
+  DType product_dtype = DType::float32;
   DType dtype = DType::float32;  // of the result
   Shape shape;                   // of the result: [..., rows, columns, c_z]
+  Block block;
+  bool int8 = false;
+  std::size_t workspace_bytes = 0;
+  std::size_t kept_bytes = 0;  // of the outer product; 0 if a backward pass would compute it again
+};
+
+// The weights are in the order of Weights.
+template <class T>
+struct EachInput {
+  T msa{};
+  std::array<T, 8> weights{};
+};
+
+struct BackwardArgs {
+  Args forward;     // as they were, but for the residual, whose gradient is the result's
+  Tensor gradient;  // of the result; it has the products' type, or float32
+  EachInput<bool> wanted;
+};
+
+struct BackwardPlan {
+  Plan forward;
+  Path path = Path::general;  // or shallow
+  Shape msa_shape;            // of its gradient, which has every batch axis of the result
   Block block;
   std::size_t workspace_bytes = 0;
 };
@@ -73,7 +103,15 @@ Convention convention_named(std::string_view name);
 // Throws ValueError or TypeError. `prefer` is taken if that path can serve the call.
 Plan plan(const Args& args, const DeviceProperties& device, std::optional<Path> prefer = {});
 
-// `result` is contiguous and 16-byte aligned, and is overwritten.
-void run(const Plan& plan, const Args& args, void* result, const Resources& resources);
+// `result` is contiguous and 16-byte aligned, and is overwritten. So is `kept`, of `kept_bytes`.
+void run(const Plan& plan, const Args& args, void* result, void* kept, const Resources& resources);
+
+// `prefer` must be what the forward pass was given.
+BackwardPlan plan(const BackwardArgs& args, const DeviceProperties& device,
+                  std::optional<Path> prefer = {});
+
+// Overwrites each wanted gradient, which is contiguous, 16-byte aligned, and of its input's type.
+void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
+         const EachInput<void*>& gradients, const Resources& resources);
 
 }  // namespace scifuse::opm

@@ -50,17 +50,26 @@ def check_convention(name: str, /) -> None: ...
 def smc_step(host: _Host, /, *arguments: Any) -> tuple[Any, Any, Any, Any]: ...
 def smc_resample(host: _Host, /, *arguments: Any) -> tuple[Any, Any]: ...
 def smc_filter(host: _Host, /, *arguments: Any) -> list[Any]: ...
+def preferred_opm_path() -> int: ...
 def outer_product_mean(
     host: _Host,
-    msa: Any,
-    mask: Any,
-    weights: tuple[Any, ...],
-    convention: str,
-    norm_eps: float,
-    count_eps: float,
-    autocast: str | None,
-    allow_tf32: bool,
-    rows: tuple[int, int] | None,
-    columns: tuple[int, int] | None,
+    arrays: tuple[Any, ...],
+    options: tuple[Any, ...],
+    residual: Any,
+    in_place: bool,
+    kept: Any,
+    rows: tuple[int, int] | None = None,
+    columns: tuple[int, int] | None = None,
     /,
 ) -> Any: ...
+def outer_product_mean_backward(
+    host: _Host,
+    arrays: tuple[Any, ...],
+    options: tuple[Any, ...],
+    gradient: Any,
+    wanted: list[bool],
+    kept: Any,
+    rows: tuple[int, int] | None = None,
+    columns: tuple[int, int] | None = None,
+    /,
+) -> list[Any]: ...

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from scifuse import _core
+from scifuse.opm._options import KEEP_BYTES, allows_int8
 from scifuse.opm._torch import outer_product_mean
 from scifuse.smc import _operators
 from scifuse.smc._inputs import split_key
@@ -101,24 +102,44 @@ def _torch_draws(
 
 
 class OuterProductMean(nn.Module):
-    """Turns an alignment into an update of the pair representation. It has no backward pass.
+    """Turns an alignment into an update of the pair representation.
 
-    `convention` is that of `scifuse.outer_product_mean`.
+    The options are those of `scifuse.outer_product_mean`, and are attributes too.
     """
 
+    precision = "full"
+    keep_bytes = KEEP_BYTES
+
     def __init__(
-        self, msa_dim: int, pair_dim: int, hidden_dim: int = 32, convention: str = "per_residue"
+        self,
+        msa_dim: int,
+        pair_dim: int,
+        hidden_dim: int = 32,
+        convention: str = "per_residue",
+        *,
+        precision: str = "full",
+        keep_bytes: int = KEEP_BYTES,
     ) -> None:
         super().__init__()
         _core.check_convention(convention)
+        allows_int8(precision)
         self.convention = convention
+        self.precision = precision
+        self.keep_bytes = keep_bytes
         self.count_eps = 1e-3
         self.layer_norm = nn.LayerNorm(msa_dim)
         self.proj_a = nn.Linear(msa_dim, hidden_dim)
         self.proj_b = nn.Linear(msa_dim, hidden_dim)
         self.out_proj = nn.Linear(hidden_dim**2, pair_dim)
 
-    def forward(self, msa_repr: Tensor, msa_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        msa_repr: Tensor,
+        msa_mask: Tensor | None = None,
+        *,
+        residual: Tensor | None = None,
+        inplace: bool = False,
+    ) -> Tensor:
         """Takes `[..., S, N, msa_dim]` and `[..., S, N]`; returns `[..., N, N, pair_dim]`."""
         layers: Any = self._modules
         weights: tuple[Any, ...] = ()
@@ -129,9 +150,14 @@ class OuterProductMean(nn.Module):
                 raise TypeError(f"{name} is a {type(layer).__name__}; expected torch's own layer")
             store = layer._parameters
             weights += (_own(layer, "weight", store), _own(layer, "bias", store))
-        norm_eps = layers["layer_norm"].eps
+        options = (
+            self.convention,
+            layers["layer_norm"].eps,
+            self.count_eps,
+            allows_int8(self.precision),
+        )
         result: Tensor = outer_product_mean(
-            msa_repr, msa_mask, weights, self.convention, norm_eps, self.count_eps
+            (msa_repr, msa_mask, *weights, residual), options, inplace, self.keep_bytes
         )
         return result
 

@@ -62,24 +62,46 @@ SCIFUSE_INLINE auto with_floating(DType type, const Body& body) {
   }
 }
 
-template <class To>
-SCIFUSE_INLINE To load_element(const void* data, DType type, int64_t index) {
-  const auto load = [&]<class From>() {
-    return convert<To>(static_cast<const From*>(data)[index]);
-  };
-  if (is_floating(type)) return with_floating(type, load);
+// Calls body.template operator()<T, In>(), where `In` is T or, beside a 16-bit one, float.
+template <class Body>
+void with_types(DType type, DType given, const Body& body) {
+  with_floating(type, [&]<class T>() {
+    if constexpr (sizeof(T) == 2) {
+      if (given == DType::float32) return body.template operator()<T, float>();
+    }
+    body.template operator()<T, T>();
+  });
+}
+
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Body>
+SCIFUSE_INLINE auto with_any_type(DType type, const Body& body) {
+  if (is_floating(type)) return with_floating(type, body);
   switch (type) {
     case DType::uint8:
-      return load.template operator()<unsigned char>();
+      return body.template operator()<unsigned char>();
     case DType::int8:
-      return load.template operator()<signed char>();
+      return body.template operator()<signed char>();
     case DType::int16:
-      return load.template operator()<short>();
+      return body.template operator()<short>();
     case DType::int32:
-      return load.template operator()<int32_t>();
+      return body.template operator()<int32_t>();
     default:
-      return load.template operator()<int64_t>();
+      return body.template operator()<int64_t>();
   }
+}
+
+template <class To>
+SCIFUSE_INLINE To load_element(const void* data, DType type, int64_t index) {
+  return with_any_type(
+      type, [&]<class From>() { return convert<To>(static_cast<const From*>(data)[index]); });
+}
+
+template <class From>
+SCIFUSE_INLINE void store_element(void* data, DType type, int64_t index, From value) {
+  with_floating(type, [&]<class To>() { static_cast<To*>(data)[index] = convert<To>(value); });
 }
 
 }  // namespace scifuse::opm

@@ -20,6 +20,13 @@ struct Matrix {
     moved.data = static_cast<const std::byte*>(data) + elements * size_of(dtype);
     return moved;
   }
+
+  Matrix transpose() const { return {data, dtype, pitch, batch_stride, !transposed}; }
+
+  // The part that starts at this row and column.
+  Matrix from(int64_t row, int64_t column) const {
+    return shifted(transposed ? column * pitch + row : row * pitch + column);
+  }
 };
 
 struct Gemm {
@@ -37,8 +44,8 @@ void multiply_in_runs(const Gemm& whole, int64_t run, Multiply multiply) {
   for (int64_t first = 0; first < whole.k; first += run) {
     Gemm part = whole;
     part.k = smaller(run, whole.k - first);
-    part.A = whole.A.shifted(first * (whole.A.transposed ? whole.A.pitch : 1));
-    part.B = whole.B.shifted(first * (whole.B.transposed ? 1 : whole.B.pitch));
+    part.A = whole.A.from(0, first);
+    part.B = whole.B.from(first, 0);
     part.accumulate = whole.accumulate || first > 0;
     multiply(part);
   }
@@ -47,7 +54,10 @@ void multiply_in_runs(const Gemm& whole, int64_t run, Multiply multiply) {
 // On the calling thread, in float32 or float64.
 void cpu_gemm(const Gemm& gemm);
 
-// Every matrix is aligned to 16 bytes. `space` holds kLibraryBytes.
-void cuda_gemm(const Gemm& gemm, void* space, void* stream);
+// In pieces that depend on the shape alone, so that the bits do not depend on the threads.
+void cpu_gemm_in_parallel(const Gemm& gemm, int threads);
+
+// Every matrix is aligned to 16 bytes.
+void cuda_gemm(const Gemm& gemm, void* space, int64_t space_bytes, void* stream);
 
 }  // namespace scifuse::opm

@@ -1,4 +1,4 @@
-// The general path for one block of pairs, on either device: library products only.
+// The general path's products for one block of pairs, on either device.
 //
 // With a as [s, (i, h)] and the block's b as [s, (k, j)], one product gives the outer products as
 // [i, (h, k), j]. That is already a matrix for each i, so nothing is permuted before W is applied.
@@ -9,76 +9,109 @@
 
 namespace scifuse::opm {
 
-inline int64_t row_blocks(const Call& call) {
-  return ceil_div(call.problem.side[0].count, call.plan.block.rows);
+inline int64_t row_blocks(const Problem& p, const Block& size) {
+  return ceil_div(p.side[0].count, size.rows);
 }
 
-inline int64_t blocks_per_item(const Call& call) {
-  return row_blocks(call) * ceil_div(call.problem.side[1].count, call.plan.block.columns);
+inline int64_t blocks_per_item(const Problem& p, const Block& size) {
+  return row_blocks(p, size) * ceil_div(p.side[1].count, size.columns);
 }
 
-inline Unfinished block_at(const Call& call, const Scratch& scratch, int first_item, int items,
-                           int64_t index) {
-  const auto rows = static_cast<int>(call.plan.block.rows);
-  const auto columns = static_cast<int>(call.plan.block.columns);
-  const int first_row = static_cast<int>(index % row_blocks(call)) * rows;
-  const int first_column = static_cast<int>(index / row_blocks(call)) * columns;
-  return {.products = scratch.products,
-          .counts = scratch.counts,
-          .first_item = first_item,
-          .items = items,
+// Blocks are counted down each strip of columns.
+inline PairBlock block_at(const Problem& p, const Block& size, int64_t index, void* counts) {
+  const auto rows = static_cast<int>(size.rows), columns = static_cast<int>(size.columns);
+  const int first_row = static_cast<int>(index % row_blocks(p, size)) * rows;
+  const int first_column = static_cast<int>(index / row_blocks(p, size)) * columns;
+  return {.first_item = 0,
+          .items = p.items,
           .first_row = first_row,
-          .rows = smaller(rows, call.problem.side[0].count - first_row),
+          .rows = smaller(rows, p.side[0].count - first_row),
           .first_column = first_column,
-          .columns = smaller(columns, call.problem.side[1].count - first_column),
-          .pitch = columns};
+          .columns = smaller(columns, p.side[1].count - first_column),
+          .pitch = columns,
+          .counts = counts};
 }
 
-inline Gemm count_product(const Call& call, const Unfinished& block) {
-  const Problem& p = call.problem;
+inline Gemm count_product(const Setup& setup, const PairBlock& block, int depth) {
+  const Problem& p = setup.problem;
+  const DType type = setup.types.accumulator;
   const auto terms = [&](const Projected& side, int first, bool transposed) {
-    const int64_t item_stride = int64_t{p.depth} * side.padded;
-    return Matrix{side.counts, call.types.accumulator, side.padded, item_stride, transposed}
-        .shifted(block.first_item * item_stride + first);
+    const int64_t item_stride = int64_t{p.padded_depth} * side.padded;
+    return Matrix{side.counts, p.term_type, side.padded, item_stride, transposed}.shifted(
+        block.first_item * item_stride + first);
   };
   return {block.rows,
           block.pitch,
-          p.depth,
+          depth,
           terms(p.side[0], block.first_row, true),
           terms(p.side[1], block.first_column, false),
-          {block.counts, call.types.accumulator, block.pitch, int64_t{block.rows} * block.pitch},
+          {block.counts, type, block.pitch, int64_t{block.rows} * block.pitch},
           block.items};
 }
 
+// The same block of a round, with its counts. A strip's first block computes them for all its rows.
 template <class Multiply>
-void multiply_block(const Call& call, const Unfinished& block, void* outer, Multiply multiply) {
+PairBlock with_counts(const Setup& setup, PairBlock block, Multiply multiply) {
+  if (block.first_row == 0) {
+    PairBlock strip = block;
+    strip.rows = setup.problem.side[0].count;
+    multiply(count_product(setup, strip, setup.problem.padded_depth));
+  }
+  block.counts = static_cast<std::byte*>(block.counts) +
+                 int64_t{block.first_row} * block.pitch * size_of(setup.types.accumulator);
+  return block;
+}
+
+// A block's part of one side, with a row for each s.
+inline Matrix projection(const Setup& setup, const PairBlock& block, Side which) {
+  const Projected& side = setup.problem.side[static_cast<int>(which)];
+  const int first = which == Side::a ? block.first_row : block.first_column;
+  return Matrix{side.values, setup.types.operand, side.depth_stride, side.item_stride}.shifted(
+      side.offset(block.first_item, 0, first));
+}
+
+inline Gemm outer_product(const Setup& setup, const PairBlock& block, int depth, void* outer) {
+  const int64_t H = setup.problem.padded_hidden;
+  return {block.rows * H,
+          H * block.pitch,
+          depth,
+          projection(setup, block, Side::a).transpose(),
+          projection(setup, block, Side::b),
+          {outer, setup.types.outer, H * block.pitch, block.rows * H * H * block.pitch},
+          block.items,
+          setup.allow_tf32};
+}
+
+// Where the general path keeps the outer products of a block, whose pitch is the forward plan's.
+inline void* kept_block(const Setup& setup, const Problem& p, const PairBlock& block,
+                        const void* kept) {
+  const int64_t item =
+      block.first_column / block.pitch * setup.batch_items + p.first_item + block.first_item;
+  const int64_t pairs = (item * p.side[0].count + block.first_row) * block.pitch;
+  return static_cast<std::byte*>(const_cast<void*>(kept)) +
+         pairs * p.padded_hidden * p.padded_hidden * size_of(setup.types.outer);
+}
+
+inline void* outer_of(const Call& call, const Problem& p, const PairBlock& block, int thread) {
+  return call.kept ? kept_block(call, p, block, call.kept) : call.intermediate[thread];
+}
+
+// Leaves W O in `products`: [items, rows, pitch, padded_pair_channels].
+template <class Multiply>
+void multiply_block(const Call& call, const PairBlock& block, int depth, void* outer,
+                    void* products, Multiply multiply) {
   const Problem& p = call.problem;
   const Types& types = call.types;
   const int64_t H = p.padded_hidden, c_z = p.padded_pair_channels, columns = block.pitch;
-  const auto projection = [&](const Projected& side, int first, bool transposed) {
-    return Matrix{side.values, types.operand, side.depth_stride, side.item_stride, transposed}
-        .shifted(side.offset(block.first_item, 0, first));
-  };
-  multiply(count_product(call, block));
-  multiply(Gemm{block.rows * H,
-                H * columns,
-                p.depth,
-                projection(p.side[0], block.first_row, true),
-                projection(p.side[1], block.first_column, false),
-                {outer, types.intermediate, H * columns, block.rows * H * H * columns},
-                block.items,
-                call.allow_tf32});
-  const bool tf32 = call.allow_tf32 || types.operand == DType::float16;
-  const bool in_runs = on_cuda(call.plan) && types.operand == DType::float32 && !tf32;
-  const Gemm last{columns,
-                  c_z,
-                  H * H,
-                  {outer, types.intermediate, columns, H * H * columns, true},
-                  {p.weights.out_weight, types.intermediate, H * H, 0, true},
-                  {block.products, types.accumulator, c_z, columns * c_z},
-                  int64_t{block.items} * block.rows,
-                  tf32};
-  multiply_in_runs(last, in_runs ? round_up(ceil_div(H * H, 6), 64) : H * H, multiply);
+  multiply(outer_product(call, block, depth, outer));
+  multiply(Gemm{columns,
+                c_z,
+                H * H,
+                {outer, types.outer, columns, H * H * columns, true},
+                {p.weights.out_weight, types.outer, H * H, 0, true},
+                {products, types.accumulator, c_z, columns * c_z},
+                int64_t{block.items} * block.rows,
+                call.allow_tf32 || types.outer != types.operand});
 }
 
 }  // namespace scifuse::opm

@@ -1,19 +1,37 @@
+#include "opm/backward.h"
 #include "opm/layout.h"
 #include "runtime/cuda.h"
 #include "runtime/isa.h"
 
 namespace scifuse::opm {
+namespace {
 
-void run(const Plan& plan, const Args& args, void* result, const Resources& resources) {
-  if (plan.shape.count() == 0) return;
-  Arena arena(resources.workspace);
-  Call call = lay_out(arena, plan, args);
-  call.problem.result = result;
+template <class AnyCall>
+void run_where_it_lives(const AnyCall& call, const Args& args, const Resources& resources) {
   if (!args.msa.device.is_cuda()) {
-    with_isa(plan.device.isa, [&]<Isa kIsa>() { run_on_cpu<kIsa>(call); });
+    with_isa(call.plan.device.isa, [&]<Isa kIsa>() { run_on_cpu<kIsa>(call); });
   } else if constexpr (kWithCuda) {
     run_on_cuda(call, args.msa.device, resources.stream);
   }
+}
+
+}  // namespace
+
+void run(const Plan& plan, const Args& args, void* result, void* kept, const Resources& resources) {
+  if (plan.shape.count() == 0) return;
+  Arena arena(resources.workspace);
+  Call call = lay_out(arena, plan, args, kept);
+  call.problem.result = result;
+  run_where_it_lives(call, args, resources);
+}
+
+void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
+         const EachInput<void*>& gradients, const Resources& resources) {
+  Arena arena(resources.workspace);
+  BackwardCall call = lay_out(arena, plan, args);
+  call.kept = kept;
+  call.gradients = gradients;
+  run_where_it_lives(call, args.forward, resources);
 }
 
 }  // namespace scifuse::opm

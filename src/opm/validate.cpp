@@ -32,6 +32,10 @@ void check_types(const Args& args) {
     check_floating({weight.name, *weight.tensor});
     if (!args.autocast) check_same_dtype({weight.name, *weight.tensor}, msa);
   }
+  if (args.allow_int8 && size_of(product_type(args)) != 2) {
+    fail<TypeError>("precision is int8, but msa has type ", args.msa.dtype,
+                    "; expected float16 or bfloat16, or autocast");
+  }
   if (!args.autocast) return;
   if (*args.autocast != DType::float16 && *args.autocast != DType::bfloat16) {
     fail<TypeError>("autocast is ", *args.autocast, "; expected float16 or bfloat16");
@@ -58,6 +62,25 @@ void check_weight_shapes(const Weights& w, int64_t c) {
   if (w.out_bias) check_shape({"out_bias", *w.out_bias}, {c_z}, "[c_z]");
 }
 
+void check_like_result(Named given, const Args& args, const Shape& result) {
+  check_same_device(given, {"msa", args.msa});
+  check_shape(given, result, "[..., N, N, c_z]");
+  const DType type = product_type(args), found = given.tensor.dtype;
+  if (found == type || (size_of(type) == 2 && found == DType::float32)) return;
+  fail<TypeError>(given.name, " has type ", found, "; expected ", type,
+                  size_of(type) == 2 ? " or float32" : "");
+}
+
+void check_dense(Named given) {
+  const Tensor& tensor = given.tensor;
+  const Tensor dense = Tensor::contiguous(nullptr, tensor.dtype, tensor.shape);
+  bool fits = !tensor.device.is_cuda() || is_aligned(tensor.data, 16);
+  for (int axis = 0; axis < tensor.shape.rank; ++axis)
+    fits &= tensor.shape.size[axis] == 1 || tensor.stride[axis] == dense.stride[axis];
+  if (fits || tensor.shape.count() == 0) return;
+  fail<ValueError>(given.name, " is strided or unaligned; expected a contiguous array");
+}
+
 }  // namespace
 
 Convention convention_named(std::string_view name) {
@@ -69,8 +92,8 @@ Convention convention_named(std::string_view name) {
                    "'; expected per_residue, alphafold, boltz, esmfold or rosettafold");
 }
 
-std::array<Batched, 2> batched_inputs(const Args& args) {
-  return {{{"msa", &args.msa, 3}, {"mask", pointer_to(args.mask), 2}}};
+std::array<Batched, 3> batched_inputs(const Args& args, const Tensor* gradient) {
+  return {{{"msa", &args.msa, 3}, {"mask", pointer_to(args.mask), 2}, {"gradient", gradient, 3}}};
 }
 
 std::array<Batched, 8> weights_of(const Args& args) {
@@ -101,7 +124,34 @@ Shape validate(const Args& args) {
   check_range("columns", args.columns, N);
   check_epsilon("norm_eps", args.norm_eps);
   check_epsilon("count_eps", args.count_eps);
-  return broadcast_batch(batched_inputs(args));
+  if (args.keep_bytes < 0)
+    fail<ValueError>("keep_bytes is ", args.keep_bytes, "; expected at least 0");
+
+  const Range rows = args.rows.value_or(Range{0, N}), columns = args.columns.value_or(Range{0, N});
+  const Shape result = broadcast_batch(batched_inputs(args))
+                           .followed_by({rows.end - rows.begin, columns.end - columns.begin,
+                                         args.weights.out_weight.shape.size[0]});
+  double elements = 1;
+  for (int axis = 0; axis < result.rank; ++axis) elements *= static_cast<double>(result.size[axis]);
+  if (elements > 0x1p48)
+    fail<ValueError>("msa gives a result of shape ", result, "; expected at most 2^48 elements");
+  if (args.residual) {
+    check_like_result({"residual", *args.residual}, args, result);
+    check_dense({"residual", *args.residual});
+  }
+  return result;
+}
+
+void validate(const BackwardArgs& args, const Shape& result) {
+  check_like_result({"gradient", args.gradient}, args.forward, result);
+  broadcast_batch(batched_inputs(args.forward, &args.gradient));
+  if (args.forward.allow_int8)
+    fail<ValueError>("precision is int8, which has no gradients; expected full precision");
+  const auto weights = weights_of(args.forward);
+  for (std::size_t k = 0; k < weights.size(); ++k) {
+    if (args.wanted.weights[k] && !weights[k].tensor)
+      fail<ValueError>(weights[k].name, " is absent, but its gradient is wanted");
+  }
 }
 
 }  // namespace scifuse::opm

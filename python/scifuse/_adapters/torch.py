@@ -62,8 +62,8 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tensors]
 
 
-def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether nothing is watching. The dispatcher takes longer than the smallest kernels."""
+def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether no tracer, transform or subclass needs to see the operator."""
     if torch.compiler.is_compiling():
         return False
     if forward_ad._current_level >= 0 and any(
@@ -76,8 +76,12 @@ def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
-        and not needs_gradient(tensors)
     )
+
+
+def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """The dispatcher takes longer than the smallest kernels."""
+    return is_unwatched(tensors) and not needs_gradient(tensors)
 
 
 def autocast_type(like: Tensor) -> torch.dtype | None:
@@ -121,6 +125,10 @@ _missing_gradient = define(
 )
 
 
+def missing_gradient(gradient: Tensor, shape: Any, message: str) -> Any:
+    return _missing_gradient(gradient, gradient.new_empty(()), message).expand(shape)
+
+
 def save_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.set_materialize_grads(False)
     ctx.shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
@@ -130,6 +138,7 @@ def refuse_gradients(ctx: Any, gradient: Tensor | None, message: str) -> tuple[A
     """A backward pass that is an error, after `save_shapes`."""
     if gradient is None:
         return (None,) * len(ctx.needs_input_grad)
-    missing = _missing_gradient(gradient, gradient.new_empty(()), message)
     pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=False)
-    return tuple(missing.expand(shape) if needed else None for shape, needed in pairs)
+    return tuple(
+        missing_gradient(gradient, shape, message) if needed else None for shape, needed in pairs
+    )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from scifuse import __version__, paths
+from scifuse.bench import sweep
 from scifuse.bench.cases import CASES, Case
 from scifuse.bench.timing import microseconds
 
@@ -24,7 +25,13 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
     return {
         "device": case.device,
         "case": case.name,
+        "floor_us": sweep.floor_microseconds(case) if isinstance(case, sweep.SweepCase) else None,
         "baselines_us": {name: times[name] for name in baselines},
+        "peak_mib": {
+            name: candidate.peak_bytes / 2**20
+            for name, candidate in (ours | baselines).items()
+            if candidate.peak_bytes is not None
+        },
         "ours": {
             name: {
                 "us": times[name],
@@ -37,15 +44,18 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
 
 
 def show(row: dict[str, Any]) -> None:
+    def memory(name: str) -> str:
+        return f"{row['peak_mib'][name]:>8.0f} MiB" if name in row["peak_mib"] else ""
+
     print(f"{row['device']}: {row['case']}")
     for name, time in row["baselines_us"].items():
-        print(f"  {name:<32}{time:>11.1f} us")
+        print(f"  {name:<32}{time:>11.1f} us{memory(name)}")
     for name, ours in row["ours"].items():
         ratio, target = ours["ratio"], ours["target"]
         verdict = f"{ratio:>7.2f}x" if ratio else "  (its baseline is not installed)"
         if ratio and target:
             verdict += f"  target {target}x: {'met' if ratio >= target else 'MISSED'}"
-        print(f"  scifuse {name:<24}{ours['us']:>11.1f} us {verdict}", flush=True)
+        print(f"  scifuse {name:<24}{ours['us']:>11.1f} us{memory(name)} {verdict}", flush=True)
 
 
 def main() -> None:
@@ -54,13 +64,23 @@ def main() -> None:
     parser.add_argument("--only", default="", help="only the cases whose names contain this")
     parser.add_argument("--seconds", type=float, default=1.0, help="timing for each candidate")
     parser.add_argument("--json", type=pathlib.Path, help="also write the results to this file")
+    parser.add_argument(
+        "--sweep",
+        type=pathlib.Path,
+        metavar="PLOT",
+        help="time the outer-product mean at random sizes instead, and plot it",
+    )
     options = parser.parse_args()
     # JAX would otherwise take most of the card's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     present = ["cpu", *["cuda"] * (len(paths.devices()) > 1 and torch.cuda.is_available())]
     devices = [device for device in present if options.device in (None, device)]
-    cases = [case for case in CASES if case.device in devices and options.only in case.name]
+    cases = [
+        case
+        for case in (sweep.cases() if options.sweep else CASES)
+        if case.device in devices and options.only in case.name
+    ]
     if not cases:
         parser.error(f"no case matches; the devices here are {', '.join(present)}")
     machine = {device: paths.describe(device) for device in devices}
@@ -75,6 +95,8 @@ def main() -> None:
             show(rows[-1])
             if options.json:
                 options.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
+    if options.sweep:
+        sweep.plot(rows, machine["cuda"], options.sweep)
 
 
 if __name__ == "__main__":

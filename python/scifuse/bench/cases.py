@@ -5,6 +5,8 @@ from scifuse.bench.smc_cases import SeriesCase, StepCase
 
 Case = StepCase | SeriesCase | OpmCase
 
+_GENERAL: dict[str, float | None] = {"general path": 1}
+
 CASES: list[Case] = [
     StepCase("cuda", "wall", 16, 1024, 3.5, 2),
     StepCase("cuda", "graph", 16, 1024, 4.5),
@@ -19,13 +21,18 @@ CASES: list[Case] = [
     OpmCase("cuda", "wall", (8, 32, 64, 64), 8, "float32", batch=2),
     OpmCase("cuda", "graph", (8, 32, 64, 64), 6, "float32", batch=2),
     OpmCase("cuda", "graph", (1, 768, 64, 128), 12),
-    OpmCase("cuda", "graph", (128, 256, 64, 128), 2.6),
-    OpmCase("cuda", "graph", (128, 256, 256, 128), 2.5),
-    OpmCase("cuda", "graph", (128, 256, 256, 128), 2.5, "float32"),
-    OpmCase("cuda", "graph", (1000, 391, 64, 128), 1.4),
-    OpmCase("cuda", "graph", (1024, 384, 128, 256), 1.4),
-    OpmCase("cuda", "graph", (1024, 768, 64, 128), 1.4),
-    OpmCase("cuda", "graph", (4096, 384, 64, 128), 1.17),
+    OpmCase("cuda", "graph", (128, 256, 64, 128), 2.6, others=_GENERAL),
+    OpmCase("cuda", "graph", (128, 256, 256, 128), 2.5, others=_GENERAL),
+    OpmCase("cuda", "graph", (128, 256, 256, 128), 2.5, "float32", others=_GENERAL),
+    OpmCase("cuda", "graph", (1000, 391, 64, 128), 1.4, others=_GENERAL),
+    OpmCase("cuda", "graph", (1024, 384, 128, 256), 1.4, others=_GENERAL),
+    OpmCase("cuda", "graph", (1024, 768, 64, 128), 1.4, others={"int8": 2.1, **_GENERAL}),
+    OpmCase("cuda", "graph", (4096, 384, 64, 128), 1.17, others={"int8": 1.9, **_GENERAL}),
+    OpmCase("cuda", "graph", (1024, 512, 64, 128), 5, live=(249, 384)),
+    OpmCase("cuda", "graph", (1, 768, 64, 128), 12, training=True),
+    OpmCase("cuda", "graph", (128, 256, 256, 128), 2, training=True),
+    OpmCase("cuda", "wall", (128, 256, 256, 128), 4, training=True),
+    OpmCase("cuda", "graph", (1024, 768, 64, 128), 0.95, others={"keeping O": 1.25}, training=True),
     StepCase("cpu", "wall", 16, 1024, 20, 3),
     SeriesCase("cpu", 16, 1024, 100, 30),
     SeriesCase("cpu", 1, 1_048_576, 20, 20),

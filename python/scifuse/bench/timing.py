@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ class Candidate:
     call: Callable[[], Any]
     repeats: int = 1  # how many times one call does the work
     wait: Callable[[Any], Any] = _wait_for_torch
+    peak_bytes: int | None = None
 
     def seconds(self, calls: int) -> float:
         call = self.call
@@ -61,6 +63,22 @@ def microseconds(candidates: Candidates, seconds: float) -> dict[str, float]:
         for name, candidate in candidates.items():
             samples[name].append(candidate.seconds(calls[name]) / candidate.repeats)
     return {name: 1e6 * statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(call: Callable[[], Any], device: str) -> int:
+    """The most memory that a call needs beyond its inputs."""
+    call()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    cpu = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu, profile_memory=True, acc_events=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate(event.nbytes() for event in events)))
 
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:

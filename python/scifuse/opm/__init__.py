@@ -3,20 +3,9 @@
 import dataclasses
 from typing import Any
 
-from scifuse import _core
 from scifuse._adapters import first_tensor
-from scifuse._adapters import numpy as numpy_adapter
-
-NAMES = (
-    "norm_weight",
-    "norm_bias",
-    "a_weight",
-    "a_bias",
-    "b_weight",
-    "b_bias",
-    "out_weight",
-    "out_bias",
-)
+from scifuse.opm import _numpy
+from scifuse.opm._options import KEEP_BYTES, allows_int8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,6 +38,10 @@ def outer_product_mean(
     convention: str,
     norm_eps: float = 1e-5,
     count_eps: float = 1e-3,
+    residual: Any = None,
+    inplace: bool = False,
+    precision: str = "full",
+    keep_bytes: int = KEEP_BYTES,
 ) -> Any:
     """The pair representation `[..., N, N, c_z]` of an alignment `[..., S, N, c]`.
 
@@ -60,6 +53,13 @@ def outer_product_mean(
             "boltz", "esmfold" or "rosettafold".
         norm_eps: The layer norm's epsilon.
         count_eps: What the "alphafold" convention adds to each pair's count.
+        residual: Added to the result, whose shape it has. Beside 16-bit inputs it may be float32,
+            and the result then is too.
+        inplace: Writes the sum into `residual`, and returns that.
+        precision: "full", or "int8" to let a GPU sum over a deep 16-bit alignment in 8 bits, which
+            has no gradients.
+        keep_bytes: The outer product is kept for the backward pass if it takes at most this much
+            memory, and is otherwise computed again.
 
     Returns:
         A torch tensor if any input is one, and otherwise a NumPy array.
@@ -68,33 +68,10 @@ def outer_product_mean(
         raise TypeError(f"weights is a {type(weights).__name__}; expected OpmWeights")
     if not isinstance(convention, str):
         raise TypeError(f"convention is {convention!r}; expected a name, such as 'alphafold'")
-    parameters = weights.as_tuple()
-    if first_tensor((msa, mask, *parameters)) is not None:
-        import scifuse.opm._torch as on_torch
+    values = (msa, mask, *weights.as_tuple(), residual)
+    options = (convention, norm_eps, count_eps, allows_int8(precision))
+    if first_tensor(values) is None:
+        return _numpy.outer_product_mean(values, options, inplace)
+    import scifuse.opm._torch as on_torch
 
-        return on_torch.outer_product_mean(msa, mask, parameters, convention, norm_eps, count_eps)
-
-    values = (msa, *parameters)
-    arrays = [
-        None if value is None else numpy_adapter.as_array(name, value)
-        for name, value in zip(("msa", *NAMES), values, strict=True)
-    ]
-    # Lists and integers take the type of the arrays that have one.
-    declared = [
-        None if array is None else numpy_adapter.declared_float(value, array)
-        for value, array in zip(values, arrays, strict=True)
-    ]
-    common = next(filter(None, declared), "float64")
-    msa, *exported = (
-        numpy_adapter.exported(array if own or array is None else numpy_adapter.cast(array, common))
-        for array, own in zip(arrays, declared, strict=True)
-    )
-    if mask is not None:
-        mask = numpy_adapter.as_array("mask", mask)
-        mask = numpy_adapter.exported(
-            numpy_adapter.cast(mask, float) if mask.dtype.kind == "u" else mask
-        )
-    options = (convention, norm_eps, count_eps, None, False, None, None)
-    return numpy_adapter.imported(
-        _core.outer_product_mean(numpy_adapter.HOST, msa, mask, tuple(exported), *options)
-    )
+    return on_torch.outer_product_mean(values, options, inplace, keep_bytes)

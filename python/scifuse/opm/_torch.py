@@ -1,5 +1,6 @@
-"""The outer-product mean on torch tensors, and its operator."""
+"""The outer-product mean on torch tensors."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,56 +9,26 @@ from torch import Tensor
 from scifuse import _core
 from scifuse._adapters import first_tensor, type_name
 from scifuse._adapters import numpy as numpy_adapter
-from scifuse._adapters import torch as torch_adapter
-from scifuse.opm import NAMES
+from scifuse._adapters import torch as adapter
+from scifuse.opm import _operators
+from scifuse.opm._options import INPUTS, Options, check_writable
 
 
 def _tf32_allowed() -> bool:
     return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
 
 
-def _run(msa: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-    convention, norm_eps, count_eps, autocast = rest[8:]
-    return _core.outer_product_mean(
-        torch_adapter.host(msa),
-        msa,
-        mask,
-        rest[:8],
-        convention,
-        norm_eps,
-        count_eps,
-        autocast,
-        msa.dtype is torch.float32 and _tf32_allowed(),
-        None,
-        None,
-    )
+def _preferred_path() -> int:
+    return _core.preferred_opm_path()
 
 
-def _fake(msa: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
-    batch = torch.broadcast_shapes(msa.shape[:-3], () if mask is None else mask.shape[:-2])
-    out_weight, autocast = rest[6], rest[-1]
-    shape = (*batch, msa.shape[-2], msa.shape[-2], out_weight.shape[0])
-    return msa.new_empty(shape, dtype=torch_adapter.DTYPES.get(autocast, msa.dtype))
+# Both decide how the outer product is kept, so they are read once for both passes. This is the mark
+# of torch.compiler.assume_constant_result, which takes a second to import.
+for _setting in (_tf32_allowed, _preferred_path):
+    vars(_setting)["_dynamo_marked_constant"] = True
 
 
-_operator = torch_adapter.define(
-    "outer_product_mean(Tensor msa, Tensor? mask, "
-    + "".join(f"Tensor{'?' * name.endswith('bias')} {name}, " for name in NAMES)
-    + "str convention, float norm_eps, float count_eps, str? autocast) -> Tensor",
-    _run,
-    _fake,
-)
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    message = "scifuse's outer-product mean has no backward pass; it is for inference only"
-    return torch_adapter.refuse_gradients(ctx, gradient, message)
-
-
-torch.library.register_autograd(_operator, _backward, setup_context=torch_adapter.save_shapes)
-
-
-def _as_tensors(values: tuple[Any, ...]) -> list[Any]:
+def _as_tensors(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """Lists and integers take the type of the tensors that have one. The mask keeps its own."""
     like = first_tensor(values)
     floating = (
@@ -67,40 +38,79 @@ def _as_tensors(values: tuple[Any, ...]) -> list[Any]:
     )
     common = next(floating, torch.float64)
     tensors = []
-    for name, value in zip(("msa", "mask", *NAMES), values, strict=True):
+    for name, value in zip(INPUTS, values, strict=True):
         tensor, declared = value, True
         if value is not None and not isinstance(value, Tensor):
             array = numpy_adapter.as_array(name, value)
             declared = numpy_adapter.declared_float(value, array) is not None
-            tensor = torch_adapter.from_host(array, like.device, None)
+            tensor = adapter.from_host(array, like.device, None)
         elif value is not None:
             declared = value.is_floating_point() or value.is_complex()
         keeps_type = declared or (name == "mask" and isinstance(value, Tensor))
         dtype = torch.float64 if name == "mask" else common
-        tensors.append(tensor if keeps_type else torch_adapter.cast(tensor, None, dtype))
-    return tensors
+        tensors.append(tensor if keeps_type else adapter.cast(tensor, None, dtype))
+    return tuple(tensors)
+
+
+def _room_to_keep(arrays: tuple[Any, ...], dtype: torch.dtype, keep_bytes: int) -> int:
+    """Bytes that hold the outer product as any path pads it, or 0 if it is not worth keeping.
+
+    A traced call must know this from symbolic sizes, so it cannot ask the core's plan, which keeps
+    nothing unless it fits.
+    """
+    msa, mask, hidden, out_weight = arrays[0], arrays[1], arrays[4], arrays[8]
+    if not isinstance(keep_bytes, int | float) or not keep_bytes >= 0:
+        raise ValueError(f"keep_bytes is {keep_bytes!r}; expected a number, at least 0")
+    if out_weight is None or hidden is None or hidden.ndim != 2 or msa.ndim < 3:
+        return 0  # the core names the argument
+    depth, residues, H = msa.shape[-3], msa.shape[-2], hidden.shape[0]
+    # Only W's gradient needs it, a shallow one is cheap, and float16 cannot hold it.
+    if not out_weight.requires_grad or depth <= 64 or (msa.is_cuda and dtype is torch.float16):
+        return 0
+    items = max(math.prod(msa.shape[:-3]), 1 if mask is None else math.prod(mask.shape[:-2]))
+    pairs = items * ((residues + 31) // 32 * 32) * ((residues + 7) // 8 * 8 + residues // 128)
+    if msa.is_cuda:
+        size: int = pairs * ((H + 15) // 16 * 16) ** 2 * dtype.itemsize
+    else:
+        size = pairs * H**2 * max(dtype.itemsize, 4)
+    return size if size <= keep_bytes else 0
 
 
 def outer_product_mean(
-    msa: Any,
-    mask: Any,
-    weights: tuple[Any, ...],
-    convention: str,
-    norm_eps: float,
-    count_eps: float,
+    values: tuple[Any, ...], options: Options, inplace: bool, keep_bytes: int
 ) -> Any:
-    tensors: Any = (msa, mask, *weights)
-    direct = torch_adapter.can_skip_dispatcher(tensors)
-    if not direct or msa is None or not msa.is_floating_point():
-        tensors = _as_tensors(tensors)
-        msa, direct = tensors[0], torch_adapter.can_skip_dispatcher(tensors)
+    """`values` has an entry for each of `INPUTS`."""
+    msa, residual = values[0], values[-1]
+    if inplace:
+        check_writable(residual, isinstance(residual, Tensor) and residual.is_floating_point())
+    unwatched = adapter.is_unwatched(values)
+    if not unwatched or msa is None or not msa.is_floating_point():
+        values = _as_tensors(values)
+        msa, residual, unwatched = values[0], values[-1], adapter.is_unwatched(values)
     if msa is None:
         raise TypeError("msa is None; expected an array")
 
-    autocast = None if msa.dtype is torch.float64 else torch_adapter.autocast_type(msa)
-    if autocast is None:
-        return (_run if direct else _operator)(*tensors, convention, norm_eps, count_eps, None)
-    if msa.dtype is not autocast:
-        msa = torch_adapter.cast(msa, None, torch.float32)
-    options = (convention, norm_eps, count_eps, type_name(autocast))
-    return (_run if direct else _operator)(msa, *tensors[1:], *options)
+    autocast = None if msa.dtype is torch.float64 else adapter.autocast_type(msa)
+    if autocast is not None and msa.dtype is not autocast:
+        msa = adapter.cast(msa, None, torch.float32)
+    arrays = (msa, *values[1:-1])
+    convention, norm_eps, count_eps, int8 = options
+    name = None if autocast is None else type_name(autocast)
+    tf32 = msa.dtype is torch.float32 and _tf32_allowed()
+    settings = (convention, norm_eps, count_eps, name, tf32, int8, _preferred_path())
+
+    training = adapter.needs_gradient(values)
+    if unwatched and not training:
+        result = _operators.run(arrays, settings, residual, inplace)
+        if inplace:
+            torch.autograd.graph.increment_version(residual)
+        return result
+    room = _room_to_keep(arrays, autocast or msa.dtype, keep_bytes) if training and not int8 else 0
+    if not unwatched:
+        result = _operators.forward(*arrays, residual, *settings, room)[0]
+    # Autograd may refuse to change a leaf or a view, and must do so before it is changed.
+    elif inplace and not (residual._is_view() or (residual.is_leaf and residual.requires_grad)):
+        return _operators.Eager.apply(*arrays, residual, settings, True, room)
+    else:
+        result = _operators.Eager.apply(*arrays, residual, settings, False, room)
+    return residual.copy_(result) if inplace else result

@@ -2,6 +2,7 @@
 
 #include <cblas.h>
 
+#include "runtime/threads.h"
 #include "scifuse/runtime.h"
 
 namespace scifuse {
@@ -37,6 +38,28 @@ void cpu_gemm(const Gemm& gemm) {
   if (gemm.C.dtype == DType::float32)
     return multiply_in_runs(gemm, 256, multiply<float, scipy_cblas_sgemm>);
   multiply<double, scipy_cblas_dgemm>(gemm);
+}
+
+void cpu_gemm_in_parallel(const Gemm& gemm, int threads) {
+  // Smaller pieces serve more threads, but each packs its operands again.
+  constexpr int64_t kEnoughPieces = 16, kLeastSide = 128, kLeastWork = 1 << 21;
+  int64_t m = gemm.m, n = gemm.n;
+  const auto pieces = [&] { return ceil_div(gemm.m, m) * ceil_div(gemm.n, n); };
+  while (gemm.batch * pieces() < kEnoughPieces && larger(m, n) >= 2 * kLeastSide &&
+         m * n * gemm.k >= 2 * kLeastWork) {
+    int64_t& side = m > n ? m : n;
+    side = round_up(ceil_div(side, 2), 16);
+  }
+  const bool small = gemm.batch * gemm.m * gemm.n * gemm.k < kLeastWork;
+  parallel_for(gemm.batch * pieces(), small ? 1 : threads, [&](int64_t task, int) {
+    const int64_t item = task / pieces(), across = ceil_div(gemm.n, n);
+    const int64_t row = task % pieces() / across * m, column = task % across * n;
+    const auto part = [&](const Matrix& matrix, int64_t first_row, int64_t first_column) {
+      return matrix.shifted(item * matrix.batch_stride).from(first_row, first_column);
+    };
+    cpu_gemm({smaller(m, gemm.m - row), smaller(n, gemm.n - column), gemm.k, part(gemm.A, row, 0),
+              part(gemm.B, 0, column), part(gemm.C, row, column), 1, false, gemm.accumulate});
+  });
 }
 
 }  // namespace opm

@@ -1,74 +1,50 @@
-// The CPU's first pass: layer norm, one side's projection, the mask and the count terms.
+// The CPU's first pass: the weights, and then layer norm, projections, mask and count terms.
 #pragma once
 
 #include <algorithm>
-#include <xsimd/xsimd.hpp>
 
-#include "opm/element.h"
+#include "opm/cpu/rows.h"
 #include "opm/gemm.h"
-#include "opm/layout.h"
+#include "opm/setup.h"
+#include "runtime/threads.h"
 
 namespace scifuse::opm::cpu {
 
-template <class Real>
-SCIFUSE_INLINE void load_row(Real* to, const void* data, DType type, int64_t first, int64_t stride,
-                             int count) {
-  with_floating(type, [&]<class From>() __attribute__((always_inline)) {
-    const From* from = static_cast<const From*>(data) + first;
-    if (stride == 1) {
-      for (int k = 0; k < count; ++k) to[k] = convert<Real>(from[k]);
-    } else {
-      for (int k = 0; k < count; ++k) to[k] = convert<Real>(from[k * stride]);
-    }
-  });
-}
-
-// The sum of term(x) over a row. `term` takes a batch or a scalar.
-template <class Arch, class Real, class Term>
-SCIFUSE_INLINE Real sum_over(const Real* row, int count, Term term) {
-  using V = xsimd::batch<Real, Arch>;
-  V partial(0);
-  int k = 0;
-  for (; k + int{V::size} <= count; k += V::size) partial += term(V::load_unaligned(row + k));
-  Real sum = xsimd::reduce_add(partial);
-  for (; k < count; ++k) sum += term(row[k]);
-  return sum;
-}
-
+// The CPU pads nothing.
 template <class Arch, class Real>
-void normalise_row(const Problem& p, Real* row) {
-  const int c = p.channels;
-  const Real mean = sum_over<Arch>(row, c, [](auto x) { return x; }) / static_cast<Real>(c);
-  const Real squares = sum_over<Arch>(row, c, [&](auto x) { return (x - mean) * (x - mean); });
-  const Real scale = 1 / std::sqrt(squares / static_cast<Real>(c) + static_cast<Real>(p.norm_eps));
-  const auto* weight = static_cast<const Real*>(p.weights.norm_weight);
-  for (int k = 0; k < c; ++k) row[k] = (row[k] - mean) * scale * weight[k];
-  if (const auto* bias = static_cast<const Real*>(p.weights.norm_bias)) {
-    for (int k = 0; k < c; ++k) row[k] += bias[k];
+void pack(const Setup& setup) {
+  for (const PackJob& job : setup.pack.job) {
+    if (!job.from) continue;
+    parallel_for(job.size[0], setup.plan.device.threads, [&](int64_t x, int) {
+      for (int64_t y = 0; y < job.size[1]; ++y) {
+        load_row(static_cast<Real*>(job.to) + (x * job.size[1] + y) * job.size[2], job.from,
+                 job.from_type, x * job.stride[0] + y * job.stride[1], job.stride[2], job.size[2]);
+      }
+    });
   }
 }
 
-// Up to kCellsPerTask cells of one item, counted from `first_cell` over [s, padded residue].
+// Up to kCellsPerTask cells of one item, counted from `first_cell` over [live s, padded residue].
 template <class Arch, class Real>
-void project_cells(const Call& call, const Problem& p, Side which, int item, int64_t first_cell,
-                   Real* scratch) {
+void project_cells(const Problem& p, Side which, int item, int64_t first_cell, Real* scratch) {
   const int index = static_cast<int>(which), c = p.channels, H = p.hidden;
   const Projected& side = p.side[index];
-  const int64_t cells = int64_t{p.depth} * side.padded;
+  const int64_t cells = int64_t{p.live_part(item).depth} * side.padded;
+  if (first_cell >= cells) return;
   const auto count = static_cast<int>(smaller<int64_t>(kCellsPerTask, cells - first_cell));
-  const int64_t msa = p.msa.offset(p.batch, p.first_item + item);
-  const int64_t mask = p.mask.offset(p.batch, p.first_item + item);
-  Real* terms = static_cast<Real*>(side.counts) + item * cells + first_cell;
+  Real* terms =
+      static_cast<Real*>(side.counts) + int64_t{item} * p.depth * side.padded + first_cell;
+  const auto* gain = static_cast<const Real*>(p.weights.norm_weight);
+  const auto* shift = static_cast<const Real*>(p.weights.norm_bias);
 
   Real weight[kCellsPerTask];
   int64_t place[kCellsPerTask];
   for (int k = 0; k < count; ++k) {
     const auto s = static_cast<int>((first_cell + k) / side.padded);
     const auto residue = static_cast<int>((first_cell + k) % side.padded);
-    const int64_t n = side.first + residue;
-    const int64_t at = mask + s * p.mask.stride[0] + n * p.mask.stride[1];
+    const Cell cell{item, p.source_row(item, s), side.first + residue};
     const bool real = residue < side.count;
-    weight[k] = !real ? 0 : p.mask.data ? load_element<Real>(p.mask.data, p.mask_type, at) : 1;
+    weight[k] = real ? mask_of<Real>(p, cell) : 0;
     terms[k] = real ? count_term(p.normalise.convention, which, weight[k]) : 0;
     place[k] = side.offset(item, s, residue);
     Real* row = scratch + int64_t{k} * c;
@@ -76,13 +52,12 @@ void project_cells(const Call& call, const Problem& p, Side which, int item, int
       std::fill_n(row, c, Real(0));
       continue;
     }
-    load_row(row, p.msa.data, p.msa_type, msa + s * p.msa.stride[0] + n * p.msa.stride[1],
-             p.msa.stride[2], c);
-    normalise_row<Arch>(p, row);
+    load_standardised<Arch>(p, cell, row);
+    for (int e = 0; e < c; ++e) row[e] = shift ? row[e] * gain[e] + shift[e] : row[e] * gain[e];
   }
 
   Real* projected = scratch + int64_t{kCellsPerTask} * c;
-  const DType type = call.types.operand;
+  const DType type = p.operand_type;
   cpu_gemm({count,
             H,
             c,
@@ -97,6 +72,21 @@ void project_cells(const Call& call, const Problem& p, Side which, int item, int
       to[h * side.hidden_stride] = (bias ? projected[h] + bias[h] : projected[h]) * weight[k];
     }
   }
+}
+
+template <class Arch, class Real>
+void project(const Setup& setup, const Problem& p) {
+  const auto tasks_of = [&](const Projected& side) {
+    return ceil_div(int64_t{p.depth} * side.padded, kCellsPerTask);
+  };
+  const int64_t a_tasks = tasks_of(p.side[0]), item_tasks = a_tasks + tasks_of(p.side[1]);
+  parallel_for(p.items * item_tasks, setup.plan.device.threads, [&](int64_t task, int thread) {
+    const int64_t part = task % item_tasks;
+    const bool is_a = part < a_tasks;
+    project_cells<Arch>(p, is_a ? Side::a : Side::b, static_cast<int>(task / item_tasks),
+                        (is_a ? part : part - a_tasks) * kCellsPerTask,
+                        static_cast<Real*>(setup.cells[thread]));
+  });
 }
 
 }  // namespace scifuse::opm::cpu

@@ -8,7 +8,8 @@ namespace {
 constexpr int kThreads = 256;
 
 template <class T>
-__global__ void finish(const __grid_constant__ Problem p, const Unfinished block) {
+__global__ void finish(const __grid_constant__ Problem p, const PairBlock block,
+                       const void* products) {
   using Real = Accumulator<T>;
   const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
   const int pieces = p.padded_pair_channels / 8, first = index % pieces * 8, pair = index / pieces;
@@ -16,20 +17,22 @@ __global__ void finish(const __grid_constant__ Problem p, const Unfinished block
   const int item = pair / block.pitch / block.rows;
   await_previous_kernel();
   if (item >= block.items || j >= block.columns) return;
-  T* to = static_cast<T*>(p.result) +
-          p.result_offset(block.first_item + item, block.first_row + i, block.first_column + j);
-  write_channels(p, to, first, load_vector<Real>(block.products, int64_t{index} * 8),
-                 load_out_bias<T, 8>(p, first),
-                 p.normalise(static_cast<const Real*>(block.counts)[pair]));
+  write_channels<T>(
+      p, p.result_offset(block.first_item + item, block.first_row + i, block.first_column + j),
+      first,
+      finish_channels(load_vector<Real>(products, int64_t{index} * 8),
+                      load_out_bias<T, 8>(p, first),
+                      p.normalise(static_cast<const Real*>(block.counts)[pair])));
 }
 
 }  // namespace
 
-void launch_finish(const Queue& queue, const Problem& p, const Unfinished& block) {
+void launch_finish(const Queue& queue, const Problem& p, const PairBlock& block,
+                   const void* products) {
   const int64_t pieces =
       int64_t{block.items} * block.rows * block.pitch * p.padded_pair_channels / 8;
-  with_floating(p.result_type, [&]<class T>() {
-    cuda::launch<finish<T>>(queue, {ceil_div(pieces, kThreads), kThreads}, p, block);
+  with_floating(p.operand_type, [&]<class T>() {
+    cuda::launch<finish<T>>(queue, {ceil_div(pieces, kThreads), kThreads}, p, block, products);
   });
 }
 

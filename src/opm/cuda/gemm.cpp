@@ -7,7 +7,6 @@
 #include <map>
 #include <mutex>
 
-#include "opm/layout.h"
 #include "runtime/checks.h"
 #include "runtime/launch.h"
 
@@ -31,17 +30,6 @@ void* find_symbol(const char* name) {
     const cublasStatus_t status = pointer(__VA_ARGS__);                                           \
     if (status != CUBLAS_STATUS_SUCCESS) fail<std::runtime_error>(#function " failed: ", status); \
   }()
-
-cublasLtHandle_t current_handle() {
-  static std::mutex mutex;
-  static std::map<int, cublasLtHandle_t> handles;
-  int device = 0;
-  cuda::check(cudaGetDevice(&device), "find the current device");
-  const std::lock_guard lock(mutex);
-  cublasLtHandle_t& handle = handles[device];
-  if (!handle) SCIFUSE_CUBLAS(cublasLtCreate, &handle);
-  return handle;
-}
 
 // Setting cuBLASLt up may allocate, which would otherwise end a graph capture.
 class RelaxedCapture {
@@ -95,13 +83,13 @@ cublasLtMatmulDescOpaque_t describe(const Gemm& gemm) {
   return operation;
 }
 
-cublasLtMatmulPreferenceOpaque_t preferences() {
+cublasLtMatmulPreferenceOpaque_t preferences(int64_t space_bytes) {
   cublasLtMatmulPreferenceOpaque_t preference;
   SCIFUSE_CUBLAS(cublasLtMatmulPreferenceInit_internal, &preference, sizeof preference);
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t which, auto value) {
     SCIFUSE_CUBLAS(cublasLtMatmulPreferenceSetAttribute, &preference, which, &value, sizeof value);
   };
-  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kLibraryBytes});
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<uint64_t>(space_bytes));
   // Split sums are then added in a fixed order and at full precision.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   for (const auto which :
@@ -112,31 +100,67 @@ cublasLtMatmulPreferenceOpaque_t preferences() {
   return preference;
 }
 
-}  // namespace
+struct Choice {
+  cublasLtHandle_t handle;
+  cublasLtMatmulDescOpaque_t operation;
+  cublasLtMatrixLayoutOpaque_t A, B, C;
+  cublasLtMatmulAlgo_t algorithm;
+};
 
-void cuda_gemm(const Gemm& gemm, void* space, void* stream) {
-  const RelaxedCapture relaxed;
-  cublasLtHandle_t handle = current_handle();
-  auto operation = describe(gemm);
-  auto A = layout_of(gemm.A, gemm.m, gemm.k, gemm.batch);
-  auto B = layout_of(gemm.B, gemm.k, gemm.n, gemm.batch);
-  auto C = layout_of(gemm.C, gemm.m, gemm.n, gemm.batch);
-  auto preference = preferences();
+Choice choose(cublasLtHandle_t handle, const Gemm& gemm, int64_t space_bytes) {
+  Choice choice{handle, describe(gemm), layout_of(gemm.A, gemm.m, gemm.k, gemm.batch),
+                layout_of(gemm.B, gemm.k, gemm.n, gemm.batch),
+                layout_of(gemm.C, gemm.m, gemm.n, gemm.batch)};
+  auto preference = preferences(space_bytes);
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
-  SCIFUSE_CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle, &operation, &B, &A, &C, &C, &preference, 1,
-                 &best, &found);
+  SCIFUSE_CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle, &choice.operation, &choice.B, &choice.A,
+                 &choice.C, &choice.C, &preference, 1, &best, &found);
   if (found == 0) {
     fail<std::runtime_error>("cuBLASLt has no kernel for ", gemm.m, " x ", gemm.n, " x ", gemm.k);
   }
+  choice.algorithm = best.algo;
+  return choice;
+}
+
+// Choosing takes longer than launching, so recent choices are remembered.
+Choice remembered_choice(const Gemm& gemm, int64_t space_bytes) {
+  constexpr std::size_t kMostRemembered = 1024;
+  using Form = std::tuple<DType, int64_t, int64_t, bool>;
+  static std::mutex mutex;
+  static std::map<int, cublasLtHandle_t> handles;
+  static std::map<std::tuple<std::array<int64_t, 7>, Form, Form, Form>, Choice> choices;
+
+  int device = 0;
+  cuda::check(cudaGetDevice(&device), "find the current device");
+  const auto form = [](const Matrix& x) {
+    return Form{x.dtype, x.pitch, x.batch_stride, x.transposed};
+  };
+  const std::tuple key{
+      std::array<int64_t, 7>{device, space_bytes, gemm.m, gemm.n, gemm.k, gemm.batch, gemm.tf32},
+      form(gemm.A), form(gemm.B), form(gemm.C)};
+  const std::lock_guard lock(mutex);
+  if (const auto found = choices.find(key); found != choices.end()) return found->second;
+  cublasLtHandle_t& handle = handles[device];
+  if (!handle) SCIFUSE_CUBLAS(cublasLtCreate, &handle);
+  if (choices.size() == kMostRemembered) choices.clear();
+  return choices.emplace(key, choose(handle, gemm, space_bytes)).first->second;
+}
+
+}  // namespace
+
+void cuda_gemm(const Gemm& gemm, void* space, int64_t space_bytes, void* stream) {
+  const RelaxedCapture relaxed;
+  auto choice = remembered_choice(gemm, space_bytes);
 
   const float one = 1;
   const double wide_one = 1, zero = 0;  // zero reads the same in both types
   const void* alpha = gemm.A.dtype == DType::float64 ? static_cast<const void*>(&wide_one) : &one;
   void* result = const_cast<void*>(gemm.C.data);
-  SCIFUSE_CUBLAS(cublasLtMatmul, handle, &operation, alpha, gemm.B.data, &B, gemm.A.data, &A,
-                 gemm.accumulate ? alpha : &zero, result, &C, result, &C, &best.algo, space,
-                 kLibraryBytes, static_cast<cudaStream_t>(stream));
+  SCIFUSE_CUBLAS(cublasLtMatmul, choice.handle, &choice.operation, alpha, gemm.B.data, &choice.B,
+                 gemm.A.data, &choice.A, gemm.accumulate ? alpha : &zero, result, &choice.C, result,
+                 &choice.C, &choice.algorithm, space, space_bytes,
+                 static_cast<cudaStream_t>(stream));
 }
 
 }  // namespace scifuse::opm

@@ -16,18 +16,49 @@ namespace scifuse::opm::hopper {
 namespace gmma = cute::SM90::GMMA;
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
+// An address in shared memory, in the 16-byte units of a descriptor.
+class Place {
+ public:
+  Place() = default;
+  // The shuffle tells the compiler that the warp shares it.
+  __device__ explicit Place(const void* shared)
+      : units_(__shfl_sync(kFullWarp, (shared_address(shared) & 0x3ffff) >> 4, 0)) {}
+
+  __device__ Place operator+(unsigned bytes) const {
+    Place moved = *this;
+    moved.units_ += bytes / 16;
+    return moved;
+  }
+
+  __device__ uint64_t with(const cute::GmmaDescriptor& form) const {
+    return uint64_t{form.reg32_[1]} << 32 | (form.reg32_[0] + units_);
+  }
+
+ private:
+  uint32_t units_;
+};
+
 // A matrix in 128-byte swizzled lines, eight lines to 1024 bytes. Where lines run along M or N,
 // `slab_bytes` separates each 64 of those from the next.
-__device__ inline uint64_t describe(uint32_t address, int slab_bytes) {
+__device__ inline uint64_t describe(Place place, int slab_bytes) {
   cute::GmmaDescriptor descriptor;
   descriptor.bitfield.leading_byte_offset_ = slab_bytes >> 4;
   descriptor.bitfield.stride_byte_offset_ = 1024 >> 4;
   descriptor.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
-  return descriptor.desc_ | (address & 0x3ffff) >> 4;
+  return place.with(descriptor);
 }
 
-template <class Instruction, int N, class... Operands>
-__device__ void issue(float (&sum)[N], bool accumulate, const Operands&... operands) {
+// A matrix in 64-byte swizzled lines along K, eight lines to 512 bytes.
+__device__ inline uint64_t describe_narrow(Place place) {
+  cute::GmmaDescriptor descriptor;
+  descriptor.bitfield.leading_byte_offset_ = 1;
+  descriptor.bitfield.stride_byte_offset_ = 512 >> 4;
+  descriptor.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B64);
+  return place.with(descriptor);
+}
+
+template <class Instruction, class Sum, int N, class... Operands>
+__device__ void issue(Sum (&sum)[N], bool accumulate, const Operands&... operands) {
   [&]<int... K>(std::integer_sequence<int, K...>) {
     Instruction::fma(operands..., sum[K]...,
                      accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
@@ -40,6 +71,15 @@ using WideProduct =
     std::conditional_t<std::is_same_v<T, Float16>,
                        gmma::MMA_64x256x16_F32F16F16_SS<gmma::Major::MN, gmma::Major::MN>,
                        gmma::MMA_64x256x16_F32BF16BF16_SS<gmma::Major::MN, gmma::Major::MN>>;
+
+// 64 x 128 x 16, with both operands in shared memory.
+template <class T, gmma::Major Lines = gmma::Major::MN>
+using NarrowProduct =
+    std::conditional_t<std::is_same_v<T, Float16>, gmma::MMA_64x128x16_F32F16F16_SS<Lines, Lines>,
+                       gmma::MMA_64x128x16_F32BF16BF16_SS<Lines, Lines>>;
+
+// 64 x 256 x 32, with both operands in shared memory and lines along K.
+using IntegerProduct = gmma::MMA_64x256x32_S32S8S8_SS_TN;
 
 // 64 x 128 x 16, with A in registers and B's lines along K.
 template <class T>

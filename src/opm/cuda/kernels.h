@@ -1,7 +1,7 @@
 // The launcher of each kernel, which stands beside it in the file of the same name.
 #pragma once
 
-#include "opm/problem.h"
+#include "opm/backward_jobs.h"
 #include "runtime/launch.h"
 
 namespace scifuse::opm {
@@ -9,18 +9,29 @@ namespace scifuse::opm {
 using cuda::Queue;
 
 void launch_pack(const Queue& queue, const PackJobs& jobs);
-
-// The general path's two ends.
 void launch_project(const Queue& queue, const Problem& p);
-void launch_finish(const Queue& queue, const Problem& p, const Unfinished& block);
 
-// The shallow path. side[1] is one block of columns, starting at `first_column` of the result.
-void launch_fold(const Queue& queue, const Problem& p, bool project_rows);
-void launch_pairs(const Queue& queue, const Problem& p, int first_column);
-void launch_pairs_small(const Queue& queue, const Problem& p, int first_column);
+// The general path. `products` is [items, rows, pitch, padded c_z], in the accumulator's type.
+void launch_finish(const Queue& queue, const Problem& p, const PairBlock& block,
+                   const void* products);
+
+// The shallow path. Each reads the weights early, so it must follow another of our kernels.
+void launch_fold(const Queue& queue, const Problem& p, const Folded& folded);
+void launch_pairs(const Queue& queue, const Problem& p, const Folded& folded);
+void launch_pairs_small(const Queue& queue, const Problem& p);
 
 // The fused path.
+void launch_survey(const Queue& queue, const Problem& p);
 void launch_project_tiles(const Queue& queue, const Problem& p, void* tiled_weight);
-void launch_fused(const Queue& queue, const Problem& p, const void* tiled_weight);
+void launch_quantise(const Queue& queue, const Problem& p, const FusedSpace& space);
+void launch_fused_half(const Queue& queue, const Problem& p, const FusedSpace& space);
+void launch_fused_float(const Queue& queue, const Problem& p, const FusedSpace& space);
+
+// The backward pass.
+void launch_scale_gradient(const Queue& queue, const Problem& p, const ScaleJob& job);
+void launch_single_row(const Queue& queue, const Problem& p, const SingleRowJob& job);
+void launch_cell_gradients(const Queue& queue, const Problem& p, const CellJob& job);
+void launch_sum_parts(const Queue& queue, DType accumulator, const SumJobs& jobs);
+void launch_derive(const Queue& queue, const Problem& p, const DeriveJob& job);
 
 }  // namespace scifuse::opm

@@ -21,6 +21,12 @@ using Eight = Vector<T, 8>;
 __device__ inline int quad_index() { return lane_index() / 4; }    // g
 __device__ inline int lane_in_quad() { return lane_index() % 4; }  // t
 
+template <class Real>
+__device__ Real quad_sum(Real x) {
+  x += __shfl_xor_sync(kFullWarp, x, 1);
+  return x + __shfl_xor_sync(kFullWarp, x, 2);
+}
+
 // Which column of B to bring as column g of product `tile`, so that the lane's results over `Tiles`
 // products are 2 * Tiles consecutive columns.
 template <int Tiles>
@@ -47,10 +53,33 @@ __device__ void store_vector(void* array, int64_t index, const Eight<T>& value) 
          reinterpret_cast<const uint4&>(value));
 }
 
+// An Eight as words, or the compiler would give each 16-bit element a register of its own.
 template <class T>
-__device__ void store_shared(Eight<T>* to, const Eight<T>& value) {
-  using Words = Vector<uint32_t, 2 * sizeof(T)>;
-  *reinterpret_cast<Words*>(to) = reinterpret_cast<const Words&>(value);
+using Packed = Vector<uint32_t, 2 * sizeof(T)>;
+
+// `count` channels at any stride, and zeros after them. It is out of line, so that the code of the
+// usual, dense case stays short.
+template <class T>
+__device__ __noinline__ Packed<T> gather_channels(const T* from, int64_t stride, int count) {
+  Packed<T> words{};
+  SCIFUSE_UNROLL
+  for (int e = 0; e < 8; ++e, from += stride) {
+    if (e >= count) continue;
+    if constexpr (sizeof(T) == 2) {
+      words.element[e / 2] |= uint32_t{*reinterpret_cast<const uint16_t*>(from)} << (e % 2 * 16);
+    } else {
+      reinterpret_cast<T*>(words.element)[e] = *from;
+    }
+  }
+  return words;
+}
+
+// Four 8 x 8 blocks of 16-bit numbers, transposed. Lane l names row l % 8 of block l / 8.
+__device__ inline void load_transposed(uint32_t (&blocks)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
+               : "r"(shared_address(row))
+               : "memory");
 }
 
 // Two 16-bit values in a word.
@@ -93,6 +122,25 @@ __device__ Vector<Accumulator<T>, N> widen(const Vector<T, N>& x) {
   return wide;
 }
 
+template <class T>
+__device__ Eight<T> mul_add(Eight<T> x, const Eight<T>& factor, const Eight<T>& term) {
+  if constexpr (sizeof(T) == 2) {
+    using Two = std::conditional_t<std::is_same_v<T, Float16>, __half2, __nv_bfloat162>;
+    const auto two = [](const Eight<T>& all, int k) {
+      return reinterpret_cast<const Two*>(all.element)[k];
+    };
+    Vector<Two, 4> result;
+    SCIFUSE_UNROLL
+    for (int k = 0; k < 4; ++k)
+      result.element[k] = __hfma2(two(x, k), two(factor, k), two(term, k));
+    return reinterpret_cast<const Eight<T>&>(result);
+  } else {
+    SCIFUSE_UNROLL
+    for (int k = 0; k < 8; ++k) x.element[k] = x.element[k] * factor.element[k] + term.element[k];
+    return x;
+  }
+}
+
 // Zeros if `array` is null.
 template <class T, int N = 8>
 __device__ Vector<Accumulator<T>, N> load_bias(const void* array, int index) {
@@ -122,6 +170,16 @@ struct Operand {
   __device__ explicit Operand(const Eight<T>& x) : value(x) {}
 };
 
+// As words, or the compiler would move each 16-bit element about by itself.
+template <class T>
+  requires(sizeof(T) == 2)
+struct Operand<T> {
+  uint32_t word[4];
+
+  Operand() = default;
+  __device__ explicit Operand(const Eight<T>& x) { memcpy(word, &x, sizeof word); }
+};
+
 // float32 is the sum of two TF32 numbers. The instruction completes the second one's rounding.
 template <>
 struct Operand<float> {
@@ -137,27 +195,30 @@ struct Operand<float> {
   }
 };
 
+// 16 x 8 x 16, with the instruction's own operands.
+template <class T>
+__device__ void mma_16(float (&sum)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3,
+                       uint32_t b0, uint32_t b1) {
+#define SCIFUSE_MMA(type)                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])     \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Float16>) {
+    SCIFUSE_MMA("f16");
+  } else {
+    SCIFUSE_MMA("bf16");
+  }
+#undef SCIFUSE_MMA
+}
+
 template <class T>
 __device__ void mma(float (&sum)[4], const Operand<T>& top, const Operand<T>& bottom,
                     const Operand<T>& b) {
-  const auto word = [](const Operand<T>& x, int k) {
-    return reinterpret_cast<const uint32_t*>(x.value.element)[k];
-  };
-#define SCIFUSE_MMA(type)                                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                      \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                    \
-      : "r"(word(top, k)), "r"(word(bottom, k)), "r"(word(top, k + 1)), "r"(word(bottom, k + 1)), \
-        "r"(word(b, k)), "r"(word(b, k + 1)))
   SCIFUSE_UNROLL
-  for (int k = 0; k < 4; k += 2) {
-    if constexpr (std::is_same_v<T, Float16>) {
-      SCIFUSE_MMA("f16");
-    } else {
-      SCIFUSE_MMA("bf16");
-    }
-  }
-#undef SCIFUSE_MMA
+  for (int k = 0; k < 4; k += 2)
+    mma_16<T>(sum, top.word[k], bottom.word[k], top.word[k + 1], bottom.word[k + 1], b.word[k],
+              b.word[k + 1]);
 }
 
 // Tensor cores truncate as they add, so the large terms are added to `sum` outside them.

@@ -25,7 +25,7 @@ __global__ void pack(const __grid_constant__ PackJobs jobs) {
     const bool inside = x < job.size[0] && y < job.size[1] && z < job.size[2];
     const int64_t at = x * job.stride[0] + y * job.stride[1] + z * job.stride[2];
     const double value = inside ? load_element<double>(job.from, job.from_type, at) : 0;
-    with_floating(job.to_type, [&]<class T>() { static_cast<T*>(job.to)[e] = convert<T>(value); });
+    store_element(job.to, job.to_type, e, value);
     return;
   }
 }

@@ -1,49 +1,131 @@
-// Projects both sides for the general path, into the layouts that Projected describes.
+// Projects both sides into the layouts that Projected describes. A warp takes 16 residues of a row,
+// and a quad two neighbours, so that it fills whole sectors where residues are the last axis. If
+// the cells are too few to fill the card, `project_few` has eight warps take the same ones, each
+// for one side and a quarter of its hidden channels.
+#include "opm/cuda/cell_tasks.cuh"
 #include "opm/cuda/cells.cuh"
 #include "opm/cuda/kernels.h"
 
 namespace scifuse::opm {
 namespace {
 
-template <class T, class In>
-__global__ void __launch_bounds__(kCellThreads, sizeof(T) == 2   ? 3
-                                                : sizeof(T) == 4 ? 2
-                                                                 : 1)
-    project(const __grid_constant__ Problem p) {
-  using Block = Cells<T, In, CellTask::kGroups>;
-  __shared__ typename Block::Shared shared;
-  const CellTask task(p, blockIdx.x);
-  Block cells(p, shared, p.side[static_cast<int>(task.cells)], task.row, task.first);
-  const Projected& side = p.side[static_cast<int>(task.side)];
-  await_previous_kernel();
-  cells.measure();
-  for (int first = 0; first < p.padded_hidden; first += 32) {
-    Eight<T> projected[2];
-    if (first > 0) __syncthreads();
-    cells.template project<4>(task.active, task.side, task.group, first, projected);
-    if (!task.active) continue;
-    if (first == 0) cells.write_count_terms(task.side, task.group, task.residue());
-    const int h = first + 8 * lane_in_quad();
+template <class T, class Real, int N>
+__device__ void store_side(const Projected& side, int item, int s, int residue, int h,
+                           const Vector<Real, N> (&projected)[2]) {
+  T* const to = static_cast<T*>(side.values) + side.offset(item, s, residue);
+  if (side.hidden_stride == 1) {
+    store_vector(to, h, round_to<T>(projected[0]));
+    if (residue + 1 < side.padded)
+      store_vector(to, side.residue_stride + h, round_to<T>(projected[1]));
+    return;
+  }
+  T* column = to + h * side.hidden_stride;
+  SCIFUSE_UNROLL
+  for (int k = 0; k < N; ++k, column += side.hidden_stride) {
+    store_vector(column, 0,
+                 round_to<T>(Vector<Real, 2>{{projected[0].element[k], projected[1].element[k]}}));
+  }
+}
+
+// For `Sides` sides from `first_side`, 8 Tiles of every 32 hidden channels from `first_hidden`.
+template <int Sides, int Tiles, class T, class In, int Runs, class Matrices>
+__device__ void project_group(const Problem& p, const Segment& task, int first,
+                              Cells<T, In, Runs>& cells, const Matrices& matrices, int first_side,
+                              int first_hidden) {
+  using Real = Accumulator<T>;
+  const int residue = first + 2 * quad_index(),
+            real = task.s < p.depth ? p.side[task.side].count : 0;
+  if (Sides > 1 && first + 32 <= real) cells.prefetch(16);
+  cells.measure(residue < real, residue + 1 < real);
+  SCIFUSE_NO_UNROLL
+  for (int hidden = first_hidden; hidden < p.padded_hidden; hidden += 32) {
+    Vector<Real, 2 * Tiles> projected[Sides][2];
+    cells.template project<Sides, Tiles>(matrices, first_side, hidden, projected);
+    const int h = hidden + 2 * Tiles * lane_in_quad();
     SCIFUSE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int residue = task.residue() + quad_index() + 8 * half;
-      if (h >= p.padded_hidden || residue >= side.padded) continue;
-      T* to = static_cast<T*>(side.values) + side.offset(cells.item, cells.s, residue);
-      if (side.hidden_stride == 1) {
-        store_vector(to, h, projected[half]);
+    for (int k = 0; k < Sides; ++k) {
+      const Projected& side = p.side[first_side + k];
+      if (!task.serves(first_side + k) || residue >= side.padded || h >= p.padded_hidden) continue;
+      store_side<T>(side, task.item, task.s, residue, h, projected[k]);
+      if (h > 0) continue;
+      const int64_t at = (int64_t{task.item} * p.padded_depth + task.s) * side.padded + residue;
+      const auto terms = cells.count_terms(first_side + k);
+      if (sizeof(T) == 2 && p.term_type == p.operand_type) {
+        store_vector(side.counts, at, round_to<T>(terms));
       } else {
-        SCIFUSE_UNROLL
-        for (int k = 0; k < 8; ++k) to[(h + k) * side.hidden_stride] = projected[half].element[k];
+        static_cast<Real*>(side.counts)[at] = terms.element[0];
+        if (residue + 1 < side.padded) static_cast<Real*>(side.counts)[at + 1] = terms.element[1];
       }
     }
+    if (Runs > 0) return;
   }
+}
+
+template <class T, class In, int Runs>
+__device__ Cells<T, In, Runs> first_cells(const Problem& p, const Segment& task) {
+  const Cell top{task.item, task.s, p.side[task.side].first + task.first + 2 * quad_index()};
+  return {p, top, {top.item, top.s, top.residue + 1}};
+}
+
+template <class T, class In, int Runs>
+__global__ void __launch_bounds__(kCellThreads<T, In>, 1)
+    project(const __grid_constant__ Problem p, const CellTasks tasks, const Staging<T> staging) {
+  await_previous_kernel();
+  const auto matrices = staging.template stage<32 * Runs>([] {});
+  for_own_tasks(tasks.count, [&](unsigned index) {
+    tasks.for_each_segment(p, index, [&](const Segment& task) {
+      auto cells = first_cells<T, In, Runs>(p, task);
+      SCIFUSE_NO_UNROLL
+      for (int first = task.first; first < task.end; first += 16, cells.move_on())
+        project_group<2, 4>(p, task, first, cells, matrices, 0, 0);
+    });
+  });
+}
+
+// The grid is (groups, sides of every row).
+template <class T, class In, int Runs>
+__global__ void __launch_bounds__(128, sizeof(T) == 8 ? 2 : 4)
+    project_few(const __grid_constant__ Problem p, const Staging<T> staging) {
+  Digits digits{blockIdx.y};
+  const int side = digits.take(2), s = digits.take(p.padded_depth),
+            hidden = 8 * uniform_warp_index();
+  const int first = 16 * static_cast<int>(blockIdx.x);
+  const Segment task{static_cast<int>(digits.rest), s, first, first + 16, side, false};
+  auto cells = first_cells<T, In, Runs>(p, task);
+  await_previous_kernel();
+  if (hidden >= p.padded_hidden) return;
+  if constexpr (Runs > 0) {
+    // Everything is asked for at once.
+    const int c = 8 * (lane_index() % (4 * Runs));
+    SCIFUSE_UNROLL
+    for (int row = lane_index() / (4 * Runs); row < 8; row += 8 / Runs)
+      prefetch_to_l1(static_cast<const T*>(p.weights.weight[side]) + (hidden + row) * 32 * Runs +
+                     c);
+    const void* vector = lane_index() < 16 ? p.weights.norm_weight : p.weights.norm_bias;
+    if (vector) prefetch_to_l1(static_cast<const T*>(vector) + c);
+    if (p.weights.bias[side]) prefetch_to_l1(static_cast<const T*>(p.weights.bias[side]) + hidden);
+  }
+  project_group<1, 1>(p, task, first, cells, staging.in_place(), side, hidden);
 }
 
 }  // namespace
 
 void launch_project(const Queue& queue, const Problem& p) {
-  with_cell_types(p, [&]<class T, class In>() {
-    cuda::launch<project<T, In>>(queue, {CellTask::blocks(p), kCellThreads}, p);
+  const int multiprocessors = queue.properties.multiprocessors;
+  const int groups = ceil_div(larger(p.side[0].padded, p.side[1].padded), 16);
+  if (int64_t{groups} * p.padded_depth * p.items <= 2 * multiprocessors) {
+    return with_cell_form<2>(p, [&]<class T, class In, int Runs>() {
+      cuda::launch<project_few<T, In, Runs>>(
+          queue, {.blocks = groups, .threads = 128, .rows = 2 * p.padded_depth * p.items}, p,
+          Staging<T>(p.weights.weight, p.padded_hidden, p.padded_channels));
+    });
+  }
+  with_cell_form(p, [&]<class T, class In, int Runs>() {
+    constexpr int kThreads = kCellThreads<T, In>;
+    const CellTasks tasks(p, multiprocessors * kThreads / 32);
+    const Staging<T> staging(p.weights.weight, p.padded_hidden, p.padded_channels);
+    cuda::launch<project<T, In, Runs>>(queue, staging.grid(queue, tasks.count, kThreads), p, tasks,
+                                       staging);
   });
 }
 

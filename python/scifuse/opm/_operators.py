@@ -1,0 +1,133 @@
+"""The outer-product mean and its gradients as torch operators, and their places in autograd.
+
+Both take the ten arrays of the core (the alignment, the mask and the weights), then its options.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scifuse import _core
+from scifuse._adapters import torch as adapter
+from scifuse.opm._options import WEIGHTS
+
+_ARRAYS = "Tensor msa, Tensor? mask, " + "".join(
+    f"Tensor{'?' * name.endswith('bias')} {name}, " for name in WEIGHTS
+)
+_OPTIONS = (
+    "str convention, float norm_eps, float count_eps, str? autocast, bool allow_tf32, "
+    "bool allow_int8, int path"
+)
+
+
+def run(
+    arrays: tuple[Any, ...],
+    options: tuple[Any, ...],
+    residual: Tensor | None,
+    inplace: bool = False,
+    kept: Tensor | None = None,
+) -> Any:
+    host = adapter.host(arrays[0])
+    if residual is None or (residual.is_contiguous() and residual.data_ptr() % 16 == 0):
+        return _core.outer_product_mean(host, arrays, options, residual, inplace, kept)
+    dense = residual.clone(memory_format=torch.contiguous_format)
+    _core.outer_product_mean(host, arrays, options, dense, True, kept)
+    return residual.copy_(dense) if inplace else dense
+
+
+def _forward(*given: Any) -> tuple[Tensor, Tensor]:
+    kept = given[0].new_empty(given[-1], dtype=torch.uint8)
+    return run(given[:10], given[11:-1], given[10], False, kept), kept
+
+
+def _batch(msa: Tensor, mask: Tensor | None) -> tuple[int, ...]:
+    return tuple(torch.broadcast_shapes(msa.shape[:-3], () if mask is None else mask.shape[:-2]))
+
+
+def _fake_forward(msa: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    out_weight, residual, autocast = rest[6], rest[8], rest[12]
+    shape = (*_batch(msa, mask), msa.shape[-2], msa.shape[-2], out_weight.shape[0])
+    dtype = adapter.DTYPES.get(autocast, msa.dtype) if residual is None else residual.dtype
+    return msa.new_empty(shape, dtype=dtype), msa.new_empty(rest[-1], dtype=torch.uint8)
+
+
+forward = adapter.define(
+    f"outer_product_mean({_ARRAYS}Tensor? residual, {_OPTIONS}, SymInt kept_bytes)"
+    " -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+
+
+def _backward(gradient: Tensor, kept: Tensor | None, *given: Any) -> list[Tensor]:
+    return _core.outer_product_mean_backward(
+        adapter.host(gradient), given[:10], given[10:-1], gradient, given[-1], kept
+    )
+
+
+def _fake_backward(gradient: Tensor, kept: Tensor | None, *given: Any) -> list[Tensor]:
+    msa, mask, *weights = given[:10]
+    inputs = (msa.expand(*_batch(msa, mask), *msa.shape[-3:]), *weights)
+    return [x.new_empty(x.shape) for x, wanted in zip(inputs, given[-1], strict=True) if wanted]
+
+
+backward = adapter.define(
+    f"outer_product_mean_backward(Tensor gradient, Tensor? kept, {_ARRAYS}{_OPTIONS},"
+    " bool[] wanted) -> Tensor[]",
+    _backward,
+    _fake_backward,
+)
+
+
+def _gradients(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    """Of the ten arrays and the residual, and then None for each other input."""
+    needs = ctx.needs_input_grad
+    if gradient is None:
+        return (None,) * len(needs)
+    tensors = (gradient, *ctx.saved_tensors)
+    wanted = [needs[0], *needs[2:10]]
+    call = _backward if adapter.can_skip_dispatcher(tensors) else backward
+    found = iter(call(*tensors, *ctx.options, wanted) if any(wanted) else ())
+    msa, *weights = (next(found) if want else None for want in wanted)
+    mask = None
+    if needs[1]:
+        message = "scifuse's outer-product mean has no gradient for the mask; detach it"
+        mask = adapter.missing_gradient(gradient, tensors[3].shape, message)
+    return msa, mask, *weights, gradient if needs[10] else None, *(None,) * (len(needs) - 11)
+
+
+def _save(ctx: Any, kept: Tensor | None, arrays: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(kept, *arrays)
+    ctx.options = options
+
+
+def _refuse_second_order(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
+    given = next((gradient for gradient in gradients if gradient is not None), None)
+    message = "scifuse's outer-product mean has no second derivatives"
+    return (*adapter.refuse_gradients(ctx, given, message)[:-1], None)
+
+
+torch.library.register_autograd(
+    forward,
+    _gradients,
+    setup_context=lambda ctx, inputs, output: _save(ctx, output[1], inputs[:10], inputs[11:-1]),
+)
+torch.library.register_autograd(backward, _refuse_second_order, setup_context=adapter.save_shapes)
+
+
+class Eager(torch.autograd.Function):
+    """The same outside the dispatcher, which is slower and cannot write into the residual."""
+
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> Any:
+        arrays, (residual, options, inplace, kept_bytes) = given[:10], given[10:]
+        kept = arrays[0].new_empty(kept_bytes, dtype=torch.uint8) if kept_bytes else None
+        result = run(arrays, options, residual, inplace, kept)
+        _save(ctx, kept, arrays, options)
+        if inplace:
+            ctx.mark_dirty(residual)
+        return result
+
+    backward = staticmethod(_gradients)

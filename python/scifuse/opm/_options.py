@@ -1,0 +1,35 @@
+"""The names and options that every array library's front end shares."""
+
+from typing import Any
+
+WEIGHTS = (
+    "norm_weight",
+    "norm_bias",
+    "a_weight",
+    "a_bias",
+    "b_weight",
+    "b_bias",
+    "out_weight",
+    "out_bias",
+)
+INPUTS = ("msa", "mask", *WEIGHTS, "residual")
+
+# Enough for the 256-residue crops of training, in bfloat16 twice over.
+KEEP_BYTES = 288 << 20
+
+# The convention, both epsilons, and whether int8 is allowed.
+Options = tuple[str, float, float, bool]
+
+
+def allows_int8(precision: Any) -> bool:
+    if precision not in ("full", "int8"):
+        raise ValueError(f"precision is {precision!r}; expected 'full' or 'int8'")
+    return bool(precision == "int8")
+
+
+def check_writable(residual: Any, writable: bool) -> None:
+    if not writable:
+        raise TypeError(
+            f"residual is a {type(residual).__name__} that inplace=True cannot write into; "
+            "expected a writable array of floating numbers, of the same library as the inputs"
+        )

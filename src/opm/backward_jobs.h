@@ -1,0 +1,136 @@
+// The steps of the backward pass that are not matrix products, as both devices see them.
+#pragma once
+
+#include "opm/element.h"
+#include "opm/problem.h"
+
+namespace scifuse::opm {
+
+// Multiplies a block of the result's gradient by each pair's scale, and sums the bias's gradient.
+struct ScaleJob {
+  Strided gradient;  // [rows, columns, c_z]
+  DType type;
+  bool in_vectors;
+  PairBlock block;
+  int padded_rows;
+  void* scaled;      // [items, padded_rows, pitch, padded c_z], zero-padded, as operands; or null
+  float* widened;    // the same beside float16, or null
+  void* bias_parts;  // [parts, padded c_z], or null
+  int parts;
+  bool accumulate;  // adds to `bias_parts`
+};
+
+// For one row of the alignment, in 16 bits on a GPU: a ScaleJob over all the pairs that writes no
+// scaled gradient, but takes both its products (backward.cpp).
+struct SingleRowJob {
+  static constexpr int kLeastWarps = 4, kMostWarps = 12, kWarpBytes = 16 << 10;
+
+  ScaleJob scale;  // the bias has a part for each item and padded column
+  void* folded;    // F, and then dF
+  float* a_parts;  // [blocks, items, H, padded rows], or null
+  int warps;       // in a block; each takes 64 channels of one column
+  int blocks;      // for each item; 0 if the job does not serve the call
+};
+
+// Takes some cells back through the mask, the projections and the norm. They are counted over
+// [item, s, residue], and those from `count` to `padded` are zero in the two arrays.
+struct CellJob {
+  const void* side[2];  // each projection's gradient, in its layout; or null for zero
+  DType side_type[2];
+  const void* transposed[2];  // GPU: [padded c, padded H to a multiple of 32]
+  int64_t first;
+  int count, padded;
+  void* msa_gradient;  // or null
+  void* unmasked;      // [padded, 2, padded H]: the gradients times the mask
+  void* standardised;  // [padded, pitch]: cells of mean 0 and variance 1, and after padded c a one
+  int pitch;
+  bool wants_moments;  // if not, the two arrays are only scratch
+
+  // A round has at most 2^32 cells.
+  SCIFUSE_INLINE Cell cell(const Problem& p, int index) const {
+    const auto at = static_cast<uint32_t>(first + smaller(index, count - 1));
+    const uint32_t row = at / p.residues, item = row / p.depth;
+    return {static_cast<int>(item), static_cast<int>(row - item * p.depth),
+            static_cast<int>(at - row * p.residues)};
+  }
+
+  // Where side `which` has the cell's first hidden channel, or -1.
+  SCIFUSE_INLINE int64_t side_offset(const Problem& p, int which, const Cell& at) const {
+    const int residue = at.residue - p.side[which].first;
+    const bool has = side[which] && residue >= 0 && residue < p.side[which].count;
+    return has ? p.side[which].offset(at.item, at.s, residue) : -1;
+  }
+
+  SCIFUSE_INLINE int64_t msa_offset(const Problem& p, int index) const {
+    return (p.first_item * p.depth * p.residues + first + index) * p.channels;
+  }
+};
+
+// Adds up arrays in the accumulator's type, in a fixed order, into a contiguous one.
+struct SumJob {
+  const void* from;
+  void* to;  // null if there is nothing to do
+  DType to_type;
+  int parts;
+  int64_t part_stride;
+  int size[3];
+  int64_t stride[2];   // the last axis is contiguous
+  int blocked_hidden;  // if not 0, the last two axes lie as blocked_index() says
+
+  SCIFUSE_INLINE int64_t count() const { return to ? int64_t{size[0]} * size[1] * size[2] : 0; }
+
+  SCIFUSE_INLINE int64_t offset(int64_t row, int z) const {
+    const int64_t x = row / size[1];
+    const auto y = static_cast<int>(row - x * size[1]);
+    return x * stride[0] +
+           (blocked_hidden > 0 ? blocked_index(y, z, blocked_hidden) : y * stride[1] + z);
+  }
+};
+
+struct SumJobs {
+  SumJob job[3];
+};
+
+// The moments are the product of CellJob's two arrays, `unmasked`' `standardised`. The gradients of
+// the norm and of both projections all follow from them.
+struct DeriveJob {
+  const void* moments;  // [2, padded H, pitch]
+  int pitch;
+  void* to[6];  // in the order of Weights; null if not wanted
+  DType type[6];
+
+  // What the hidden channels have added to channel c of the norm's two gradients.
+  struct Sums {
+    double gain = 0, shift = 0;
+  };
+
+  // `row` counts the hidden channels of both sides.
+  template <class T, class Real>
+  SCIFUSE_INLINE void add_entry(const Problem& p, int row, int c, Sums& sums) const {
+    const int side = row < p.hidden ? 0 : 1, h = row - side * p.hidden;
+    const Real* own =
+        static_cast<const Real*>(moments) + int64_t{side * p.padded_hidden + h} * pitch;
+    const auto read = [](const void* array, int64_t index) {
+      return array ? convert<Real>(static_cast<const T*>(array)[index]) : Real(0);
+    };
+    const Real moment = own[c], total = own[p.padded_channels];
+    const Real weight = read(p.weights.weight[side], int64_t{h} * p.padded_channels + c);
+    sums.gain += weight * moment;
+    sums.shift += weight * total;
+    write(2 + 2 * side, int64_t{h} * p.channels + c,
+          moment * read(p.weights.norm_weight, c) + total * read(p.weights.norm_bias, c));
+    if (c == 0) write(3 + 2 * side, h, total);
+  }
+
+  SCIFUSE_INLINE void write_norm(int c, const Sums& sums) const {
+    write(0, c, sums.gain);
+    write(1, c, sums.shift);
+  }
+
+  template <class Real>
+  SCIFUSE_INLINE void write(int which, int64_t index, Real value) const {
+    if (to[which]) store_element(to[which], type[which], index, value);
+  }
+};
+
+}  // namespace scifuse::opm

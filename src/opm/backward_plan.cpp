@@ -1,0 +1,245 @@
+// Chooses the backward pass's method and blocks, and lays out its workspace.
+#include <bit>
+
+#include "opm/backward.h"
+#include "opm/validate.h"
+
+namespace scifuse::opm {
+namespace {
+
+// A block needs some 128 rows for its products to fill a GPU. Where that takes more than this, it
+// may be as large as the result.
+constexpr int64_t kGpuBlockBytes = int64_t{224} << 20;
+constexpr int64_t kCpuBlockBytes = int64_t{16} << 20;
+constexpr int64_t kMostPartBytes = int64_t{16} << 20;
+constexpr int64_t kBackwardLibraryBytes = int64_t{16} << 20;  // lets it split long sums further
+
+// In multiply-adds a pair, counting what it takes to move the intermediates.
+bool shallow_is_faster(const Plan& plan, const Problem& p) {
+  const int bytes = size_of(Types(plan).operand);
+  const double per_element = bytes * (bytes == 2 ? 90.0 : 8.0);
+  const double S = p.depth, H = p.padded_hidden, c_z = p.padded_pair_channels;
+  const double shallow = S * H * c_z * (2 + (6 * per_element + 3 * H) / larger(p.side[0].count, 1));
+  return shallow < H * H * (3 * S + 2 * c_z + 6 * per_element);
+}
+
+bool is_kept_blocked(const Plan& plan) { return plan.kept_bytes > 0 && plan.path == Path::fused; }
+
+bool takes_single_row(const BackwardPlan& plan, const BackwardArgs& args, const Problem& p) {
+  const DType type = Types(plan.forward).operand;
+  return plan.path == Path::shallow && p.depth == 1 && size_of(type) == 2 &&
+         args.gradient.dtype == type && p.padded_hidden == kHidden;
+}
+
+Block choose_block(const BackwardPlan& plan, const BackwardArgs& args, const Problem& p) {
+  const Plan& forward = plan.forward;
+  const Types types(forward);
+  const bool cuda = on_cuda(forward);
+  const int64_t multiple = cuda ? 8 : 1, H = p.padded_hidden, c_z = p.padded_pair_channels;
+  const int64_t operand = size_of(types.operand), accumulator = size_of(types.accumulator);
+  const int64_t rows = larger(p.side[0].count, 1), columns = larger(p.side[1].count, 1);
+  const int64_t items =
+      larger<int64_t>(plan.msa_shape.count() / p.depth / p.residues / p.channels, 1);
+  const int64_t bytes =
+      cuda ? larger(kGpuBlockBytes, rows * columns * c_z * operand) : kCpuBlockBytes;
+
+  Block block{1, rows, round_up(columns, multiple)};
+  int64_t block_bytes = 0;
+  if (plan.path == Path::shallow) {
+    const int64_t column = (rows + 8) * (c_z * operand + accumulator) +
+                           p.depth * H * (c_z * operand + H * accumulator);
+    if (!takes_single_row(plan, args, p))
+      block.columns = even_piece(columns, bytes / column, multiple);
+    block_bytes = block.columns * column;
+  } else {
+    const int64_t row = block.columns * (H * H + c_z) * size_of(types.outer);
+    block.rows = even_piece(rows, bytes / row, is_kept_blocked(forward) ? kClusterRows : multiple);
+    block_bytes = block.rows * row;
+  }
+  if (block.rows < rows || block.columns < columns) return block;
+  const int64_t projections =
+      int64_t{p.depth} * (p.residues + 32) * H * 2 * (operand + accumulator);
+  block.items = even_piece(items, bytes / (block_bytes + projections));
+  return block;
+}
+
+// A power of two, at most `most`.
+Parts take_parts(Arena& arena, const Setup& setup, bool wanted, int64_t most, int64_t size) {
+  const int64_t bytes = size * size_of(setup.types.accumulator);
+  const auto count = static_cast<int>(
+      std::bit_floor<uint64_t>(larger<int64_t>(smaller(most, kMostPartBytes / bytes), 1)));
+  return {wanted ? arena.take_bytes(count * bytes) : nullptr, count, size};
+}
+
+void lay_out_sides(Arena& arena, BackwardCall& call) {
+  Problem& p = call.problem;
+  const bool shallow = call.path == Path::shallow;
+  for (const Side which : {Side::a, Side::b}) {
+    const int side = static_cast<int>(which);
+    take_side(arena, call, which,
+              which == Side::b ? call.block.columns
+                               : round_up(larger(p.side[0].count, 1), on_cuda(call.plan) ? 8 : 1),
+              size_of(call.types.operand));
+    if (!call.needs_side[side] || (which == Side::a && !shallow)) continue;
+    call.side_gradient[side] =
+        arena.take_bytes(int64_t{p.items} * p.padded_depth * p.side[side].padded * p.padded_hidden *
+                         size_of(call.types.accumulator));
+  }
+}
+
+void lay_out_single_row(Arena& arena, BackwardCall& call) {
+  const Problem& p = call.problem;
+  const DeviceProperties& device = call.plan.device;
+  SingleRowJob& job = call.single_row;
+  const int64_t warps = call.block.columns * ceil_div(p.padded_pair_channels, 64);
+  const int most =
+      smaller(SingleRowJob::kMostWarps, device.shared_bytes_per_block / SingleRowJob::kWarpBytes);
+  job.warps = static_cast<int>(std::clamp<int64_t>(
+      ceil_div(p.items * warps, device.multiprocessors), SingleRowJob::kLeastWarps, most));
+  job.blocks = static_cast<int>(ceil_div(warps, job.warps));
+  job.folded = call.intermediate;
+  if (call.needs_side[0])
+    job.a_parts = arena.take<float>(int64_t{job.blocks} * p.items * kHidden * p.side[0].padded);
+}
+
+void lay_out_pairs(Arena& arena, BackwardCall& call, bool needs_weight, bool single_row) {
+  const Problem& p = call.problem;
+  const Types& types = call.types;
+  const Block& block = call.block;
+  const int64_t H = p.padded_hidden, c_z = p.padded_pair_channels;
+  const bool needs_sides = call.needs_side[0] || call.needs_side[1];
+  const int64_t pairs =
+      block.items * round_up(block.rows, on_cuda(call.plan) ? 8 : 1) * block.columns;
+  if (!single_row) {
+    call.scale.block.counts = arena.take_bytes(block.items * p.side[0].count * block.columns *
+                                               size_of(types.accumulator));
+    if (!needs_weight && !needs_sides) return;
+    call.scale.scaled = arena.take_bytes(pairs * c_z * size_of(types.operand));
+  }
+  if (call.path == Path::shallow) {
+    const int64_t cells = block.items * p.depth * block.columns;
+    call.intermediate = arena.take_bytes(cells * H * c_z * size_of(types.operand));
+    call.b_parts = arena.take_bytes(cells * H * H * size_of(types.accumulator));
+    if (single_row) lay_out_single_row(arena, call);
+    return;
+  }
+  const bool recomputes = needs_weight && call.plan.kept_bytes == 0;
+  if (recomputes && types.outer != types.operand)
+    call.scale.widened = arena.take<float>(pairs * c_z);
+  if (recomputes || needs_sides)
+    call.intermediate =
+        arena.take_bytes(pairs * H * H * size_of(recomputes ? types.outer : types.operand));
+}
+
+void lay_out_cells(Arena& arena, BackwardCall& call) {
+  const int64_t cells = call.cells_at_once + int64_t{16} * call.moments.count;
+  const int64_t bytes = cells * size_of(call.types.operand);
+  call.cell.unmasked = arena.take_bytes(bytes * 2 * call.problem.padded_hidden);
+  call.cell.standardised = arena.take_bytes(bytes * call.cell.pitch);
+}
+
+void lay_out_transposes(Arena& arena, BackwardCall& call, const Weights& weights) {
+  const Problem& p = call.problem;
+  for (const int side : {0, 1}) {
+    const Tensor& from = side == 0 ? weights.a_weight : weights.b_weight;
+    PackJob& job = call.pack.job[kOutBias + 1 + side];
+    job = {.from = from.data,
+           .stride = {0, from.stride[1], from.stride[0]},
+           .size = {1, p.channels, p.hidden},
+           .padded = {1, p.padded_channels, round_up(p.padded_hidden, 32)},
+           .from_type = from.dtype,
+           .to_type = call.types.operand};
+    call.cell.transposed[side] = place_weight(arena, job);
+  }
+}
+
+}  // namespace
+
+BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs& args) {
+  const Plan& forward = plan.forward;
+  const bool cuda = on_cuda(forward), has_pairs = forward.shape.count() > 0;
+  Problem sizes = sizes_of(forward, args.forward, Path::general);
+  if (plan.path == Path::shallow) sizes.padded_depth = sizes.depth;
+  Strided gradient;
+  BackwardCall call{set_up(arena, forward, args.forward, sizes, plan.block.items,
+                           {Types(forward).operand}, &args.gradient, &gradient),
+                    plan.path, plan.block};
+  const Problem& p = call.problem;
+  const auto& wanted = args.wanted.weights;
+  const auto given = weights_of(args.forward);
+  for (std::size_t k = 0; k < given.size(); ++k)
+    call.weight_types[k] = given[k].tensor ? given[k].tensor->dtype : DType::float32;
+  call.kept_blocked = is_kept_blocked(forward);
+  call.outer_hidden =
+      sizes_of(forward, args.forward, call.kept_blocked ? Path::fused : Path::general)
+          .padded_hidden;
+
+  const bool needs_norm = args.wanted.msa || wanted[kNormWeight] || wanted[kNormBias];
+  call.needs_side[0] = has_pairs && (needs_norm || wanted[kAWeight] || wanted[kABias]);
+  call.needs_side[1] = has_pairs && (needs_norm || wanted[kBWeight] || wanted[kBBias]);
+  call.cell.wants_moments =
+      std::any_of(wanted.begin(), wanted.begin() + kOutWeight, std::identity{});
+  lay_out_sides(arena, call);
+  if (cuda && args.wanted.msa) lay_out_transposes(arena, call, args.forward.weights);
+  if (cuda) call.library = {arena.take_bytes(kBackwardLibraryBytes), kBackwardLibraryBytes};
+
+  const int64_t c_z = p.padded_pair_channels, rows = plan.block.items * plan.block.rows;
+  call.out_weight = take_parts(arena, call, wanted[kOutWeight],
+                               plan.path == Path::shallow ? 1 : smaller<int64_t>(rows, 16),
+                               c_z * call.outer_hidden * call.outer_hidden);
+  const bool single_row = takes_single_row(plan, args, p);
+  if (single_row) {
+    const int64_t parts = plan.block.items * plan.block.columns;
+    call.out_bias = {wanted[kOutBias] ? arena.take<float>(parts * c_z) : nullptr,
+                     static_cast<int>(parts), c_z};
+  } else {
+    call.out_bias =
+        take_parts(arena, call, wanted[kOutBias],
+                   smaller<int64_t>(rows * plan.block.columns / 64, cuda ? 512 : 32), c_z);
+  }
+  call.scale = {.gradient = gradient,
+                .type = args.gradient.dtype,
+                .in_vectors = in_vectors(args.gradient),
+                .bias_parts = call.out_bias.data,
+                .parts = call.out_bias.count};
+
+  call.cell.pitch = p.padded_channels + (cuda ? 16 : 1);
+  const int64_t cell_bytes =
+      int64_t{2 * p.padded_hidden + call.cell.pitch} * size_of(call.types.operand);
+  call.cells_at_once = even_piece(int64_t{p.items} * p.depth * p.residues,
+                                  (cuda ? kGpuBlockBytes / 2 : kCpuBlockBytes / 4) / cell_bytes);
+  call.moments = take_parts(
+      arena, call, call.cell.wants_moments,
+      smaller<int64_t>(call.cells_at_once / (size_of(call.types.operand) == 2 ? 512 : 64),
+                       cuda ? 128 : 16),
+      int64_t{2} * p.padded_hidden * call.cell.pitch);
+  if (call.cell.wants_moments)
+    call.summed_moments = arena.take_bytes(call.moments.size * size_of(call.types.accumulator));
+
+  // The cells come after the pairs, and use the same memory.
+  Arena for_cells = arena;
+  lay_out_pairs(arena, call, wanted[kOutWeight], single_row);
+  if (args.wanted.msa || call.cell.wants_moments) lay_out_cells(for_cells, call);
+  if (for_cells.used() > arena.used()) arena = for_cells;
+  return call;
+}
+
+BackwardPlan plan(const BackwardArgs& args, const DeviceProperties& device,
+                  std::optional<Path> prefer) {
+  BackwardPlan plan{.forward = opm::plan(args.forward, device, prefer)};
+  const Plan& forward = plan.forward;
+  validate(args, forward.shape);
+  const Problem p = sizes_of(forward, args.forward, Path::general);
+  plan.msa_shape = forward.shape;
+  plan.msa_shape.rank -= 3;
+  plan.msa_shape = plan.msa_shape.followed_by({p.depth, p.residues, p.channels});
+  const bool shallow = prefer ? prefer == Path::shallow : shallow_is_faster(forward, p);
+  plan.path = shallow && forward.kept_bytes == 0 ? Path::shallow : Path::general;
+  plan.block = choose_block(plan, args, p);
+  Arena arena;
+  lay_out(arena, plan, args);
+  plan.workspace_bytes = arena.bytes();
+  return plan;
+}
+
+}  // namespace scifuse::opm

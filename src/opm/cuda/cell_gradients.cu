@@ -1,0 +1,220 @@
+// The backward pass's CellJob. A warp takes 16 cells. With u the gradient of their standardised
+// channels x, the alignment's is (u - mean(u) - x mean(u x)) / deviation. So u is computed twice,
+// first for the two means, which costs less than keeping it for any number of channels.
+#include "opm/cuda/cells.cuh"
+#include "opm/cuda/kernels.h"
+#include "opm/cuda/result.cuh"
+
+namespace scifuse::opm {
+namespace {
+
+template <class T, class In, int Runs, class Matrices>
+class CellGradients {
+ public:
+  using Real = Accumulator<T>;
+
+  __device__ CellGradients(const Problem& p, const CellJob& job, const Matrices& transposed,
+                           int top)
+      : p_(p),
+        job_(job),
+        transposed_(transposed),
+        top_(top),
+        cell_{job.cell(p, top), job.cell(p, top + 1)},
+        cells_(p, cell_[0], cell_[1]) {}
+
+  __device__ void run() {
+    // Both of the first reads are long ones, so the second is started before the first is awaited.
+    SCIFUSE_UNROLL
+    for (int side = 0; side < 2; ++side) prefetch_side(side);
+    cells_.measure(top_ < job_.count, top_ + 1 < job_.count);
+    Eight<Real> given[2][2];
+    int64_t offset[2][2];
+    SCIFUSE_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      offset[k / 2][k % 2] = job_.side_offset(p_, k / 2, cell_[k % 2]);
+      given[k / 2][k % 2] = load_side(k / 2, offset[k / 2][k % 2], own_hidden(0));
+    }
+    SCIFUSE_UNROLL
+    for (int k = 0; k < 4; ++k)
+      first_hidden_[k / 2][k % 2] =
+          Operand<T>(unmask(given[k / 2][k % 2], k / 2, k % 2, own_hidden(0)));
+    SCIFUSE_NO_UNROLL
+    for (int h = own_hidden(32); Runs == 0 && h < p_.padded_hidden; h += 32) {
+      SCIFUSE_UNROLL
+      for (int k = 0; k < 4; ++k)
+        unmask(load_side(k / 2, offset[k / 2][k % 2], h), k / 2, k % 2, h);
+    }
+    if (job_.wants_moments) {
+      const int t = lane_in_quad();
+      store_vector(standardised(t / 2), p_.padded_channels + t % 2 * 8,
+                   round_to<T>(Eight<Real>{{Real(t % 2 == 0)}}));
+    }
+
+    Real mean[2] = {}, along[2] = {};
+    SCIFUSE_UNROLL
+    for (const bool again : {false, true}) {
+      cells_.standardise([&](int first, Eight<Real>(&x)[2]) {
+        clear_masked(x);
+        if (job_.wants_moments && !again) {
+          store_vector(standardised(0), cells_.own_channel(first), round_to<T>(x[0]));
+          store_vector(standardised(1), cells_.own_channel(first), round_to<T>(x[1]));
+        }
+        if (!job_.msa_gradient) return;
+        Eight<Real> u[2];
+        back_project(first, u);
+        if (again) return write_msa_gradient(first, u, x, mean, along);
+        SCIFUSE_UNROLL
+        for (int e = 0; e < 16; ++e) {
+          mean[e % 2] += u[e % 2].element[e / 2];
+          along[e % 2] += u[e % 2].element[e / 2] * x[e % 2].element[e / 2];
+        }
+      });
+      if (again || !job_.msa_gradient) return;
+      SCIFUSE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        mean[half] = quad_sum(mean[half]) * static_cast<Real>(p_.channel_share);
+        along[half] = quad_sum(along[half]) * static_cast<Real>(p_.channel_share);
+      }
+    }
+  }
+
+ private:
+  static __device__ int own_hidden(int first) { return first + 8 * lane_in_quad(); }
+
+  __device__ T* standardised(int half) const {
+    return static_cast<T*>(job_.standardised) + int64_t{top_ + half} * job_.pitch;
+  }
+  __device__ T* unmasked(int side, int half) const {
+    return static_cast<T*>(job_.unmasked) + (int64_t{top_ + half} * 2 + side) * p_.padded_hidden;
+  }
+
+  __device__ void prefetch_side(int side) const {
+    const int64_t stride = p_.side[side].hidden_stride,
+                  bytes = job_.side_type[side] == p_.operand_type ? sizeof(T) : sizeof(Real);
+    // Where residues are the last axis, the warp's cells have two sectors of each hidden channel.
+    const int h = stride == 1 ? own_hidden(0) : own_hidden(quad_index() % 4 * 2);
+    SCIFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int64_t first = job_.side_offset(p_, side, cell_[half]);
+      if (first >= 0 && h < p_.padded_hidden)
+        prefetch_to_l2(static_cast<const char*>(job_.side[side]) +
+                       (first + (h + half) * stride) * bytes);
+    }
+  }
+
+  __device__ Eight<Real> load_side(int side, int64_t first, int h) const {
+    const int64_t stride = p_.side[side].hidden_stride;
+    if (first < 0 || h >= p_.padded_hidden) return {};
+    if (stride == 1) {
+      return job_.side_type[side] == p_.operand_type
+                 ? widen(load_vector<T>(job_.side[side], first + h))
+                 : load_vector<Real>(job_.side[side], first + h);
+    }
+    // Only an accumulated gradient has residues as its last axis.
+    const Real* from = static_cast<const Real*>(job_.side[side]) + first + h * stride;
+    Eight<Real> x;
+    SCIFUSE_UNROLL
+    for (int e = 0; e < 8; ++e, from += stride) x.element[e] = *from;
+    return x;
+  }
+
+  __device__ Eight<T> unmask(Eight<Real> x, int side, int half, int h) const {
+    SCIFUSE_UNROLL
+    for (Real& value : x.element)
+      value = cells_.weight[half] == 0 ? 0 : value * cells_.weight[half];
+    const Eight<T> rounded = round_to<T>(x);
+    if (h < p_.padded_hidden && (job_.wants_moments || h >= 32))
+      store_vector(unmasked(side, half), h, rounded);
+    return rounded;
+  }
+
+  __device__ void clear_masked(Eight<Real> (&x)[2]) const {
+    SCIFUSE_UNROLL
+    for (int e = 0; e < 16; ++e) {
+      if (cells_.weight[e / 8] == 0) x[e / 8].element[e % 8] = 0;
+    }
+  }
+
+  // The lane's eight of the 32 channels of u from `first`. Those past the last are zero.
+  __device__ void back_project(int first, Eight<Real> (&u)[2]) const {
+    const auto gain = widen(load_vector<T>(p_.weights.norm_weight, cells_.own_channel(first)));
+    Real sum[4][4] = {};
+    const auto add = [&](int side, int hidden, const Operand<T>& top, const Operand<T>& bottom) {
+      SCIFUSE_UNROLL
+      for (int tile = 0; tile < 4; ++tile) {
+        const int c = first + interleaved_column<4>(tile, quad_index());
+        mma(sum[tile], top, bottom, Operand<T>(transposed_.load(side, c, own_hidden(hidden))));
+      }
+    };
+    SCIFUSE_UNROLL
+    for (int side = 0; side < 2; ++side)
+      add(side, 0, first_hidden_[side][0], first_hidden_[side][1]);
+    // The lane stored the rest itself.
+    SCIFUSE_NO_UNROLL
+    for (int k = 2; Runs == 0 && k / 2 * 32 < p_.padded_hidden; ++k) {
+      const int side = k % 2, hidden = k / 2 * 32;
+      const auto stored = [&](int half) {
+        return own_hidden(hidden) < p_.padded_hidden
+                   ? load_vector<T>(unmasked(side, half), own_hidden(hidden))
+                   : round_to<T>(Eight<Real>{});
+      };
+      add(side, hidden, Operand<T>(stored(0)), Operand<T>(stored(1)));
+    }
+    SCIFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      u[half] = row_of<4>(sum, half);
+      SCIFUSE_UNROLL
+      for (int e = 0; e < 8; ++e) u[half].element[e] *= gain.element[e];
+    }
+  }
+
+  __device__ void write_msa_gradient(int first, Eight<Real> (&u)[2], const Eight<Real> (&x)[2],
+                                     const Real (&mean)[2], const Real (&along)[2]) const {
+    SCIFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Real scale = cells_.weight[half] == 0 ? 0 : cells_.scale[half];
+      SCIFUSE_UNROLL
+      for (int e = 0; e < 8; ++e)
+        u[half].element[e] =
+            (u[half].element[e] - mean[half] - x[half].element[e] * along[half]) * scale;
+      if (top_ + half >= job_.count) continue;
+      store_channels(static_cast<In*>(job_.msa_gradient) + job_.msa_offset(p_, top_ + half),
+                     Runs > 0 ? 32 * Runs : p_.channels, cells_.own_channel(first),
+                     round_to<In>(u[half]));
+    }
+  }
+
+  const Problem& p_;
+  const CellJob& job_;
+  const Matrices& transposed_;
+  int top_;  // the first of the quad's two neighbouring cells
+  Cell cell_[2];
+  Cells<T, In, Runs> cells_;
+  Operand<T> first_hidden_[2][2];  // side, half
+};
+
+template <class T, class In, int Runs>
+__global__ void __launch_bounds__(kCellThreads<T, In>, 1)
+    cell_gradients(const __grid_constant__ Problem p, const __grid_constant__ CellJob job,
+                   const Staging<T> staging) {
+  await_previous_kernel();
+  const auto transposed = staging.template stage<(Runs > 0 ? kHidden : 0)>([] {});
+  for_own_tasks(job.padded / 16, [&](unsigned group) {
+    CellGradients<T, In, Runs, decltype(transposed)>(
+        p, job, transposed, static_cast<int>(16 * group) + 2 * quad_index())
+        .run();
+  });
+}
+
+}  // namespace
+
+void launch_cell_gradients(const Queue& queue, const Problem& p, const CellJob& job) {
+  with_cell_form(p, [&]<class T, class In, int Runs>() {
+    const Staging<T> staging(job.transposed, job.msa_gradient ? p.padded_channels : 0,
+                             round_up(p.padded_hidden, 32));
+    cuda::launch<cell_gradients<T, In, Runs>>(
+        queue, staging.grid(queue, job.padded / 16, kCellThreads<T, In>), p, job, staging);
+  });
+}
+
+}  // namespace scifuse::opm
