@@ -43,6 +43,9 @@ def test_lists_integers_and_odd_arrays(convert):
     for gain in ([1.0] * 8, convert(torch.ones(8, dtype=torch.int64))):
         result = ours(convert(msa), mask.numpy().astype(np.uint32), [gain, *given[1:]], "boltz")
         np.testing.assert_array_equal(result, expected)
+    gain, zeros = convert(torch.ones(8, dtype=torch.int64)), convert(torch.zeros(2, 5, 5, 6).long())
+    result = ours(convert(msa), convert(mask), [gain, *given[1:]], "boltz", residual=zeros)
+    np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize("convert", [to_numpy, torch.as_tensor])

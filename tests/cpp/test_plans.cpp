@@ -37,13 +37,25 @@ smc::Plan series(const DeviceProperties& device, int64_t B, int64_t P, int64_t T
       device);
 }
 
-opm::Plan outer(const DeviceProperties& device, int64_t S, int64_t N, DType type, int64_t H = 32) {
+opm::Args alignment(int64_t S, int64_t N, DType type, int64_t H = 32) {
   const opm::Weights weights{.norm_weight = array({64}, type),
                              .a_weight = array({H, 64}, type),
                              .b_weight = array({H, 64}, type),
                              .out_weight = array({128, H * H}, type)};
-  return opm::plan({.msa = array({S, N, 64}, type), .weights = weights}, device);
+  return {.msa = array({S, N, 64}, type), .weights = weights};
 }
+
+opm::Plan outer(const DeviceProperties& device, int64_t S, int64_t N, DType type, int64_t H = 32) {
+  return opm::plan(alignment(S, N, type, H), device);
+}
+
+opm::BackwardPlan backward(int64_t S, int64_t N, const opm::EachInput<bool>& wanted) {
+  return opm::plan(opm::BackwardArgs{alignment(S, N, DType::bfloat16),
+                                     array({N, N, 128}, DType::bfloat16), wanted},
+                   kHopper);
+}
+
+constexpr opm::EachInput<bool> kEverything{true, {true, false, true, false, true, false, true}};
 
 TEST(StepPlan, SmallFiltersNeedNoWorkspace) {
   EXPECT_EQ(step(kHopper, 16, 1024, 4).workspace_bytes, 0U);
@@ -75,6 +87,9 @@ TEST(OpmPlan, PathFollowsDepthTypeAndCard) {
   EXPECT_EQ(outer(kHopper, 128, 256, DType::bfloat16).path, opm::Path::fused);
   EXPECT_EQ(outer(kAmpere, 128, 256, DType::bfloat16).path, opm::Path::general);
   EXPECT_EQ(outer(kHopper, 128, 256, DType::bfloat16, 64).path, opm::Path::general);
+  EXPECT_EQ(outer(kHopper, 128, 256, DType::float32).path, opm::Path::fused);
+  EXPECT_EQ(outer(kHopper, 16384, 17, DType::bfloat16).path, opm::Path::general);
+  EXPECT_EQ(outer(kAmpere, 4, 256, DType::bfloat16).path, opm::Path::shallow);
 }
 
 TEST(OpmPlan, WorkspaceIsTheProjectionsAndLittleMore) {
@@ -82,6 +97,22 @@ TEST(OpmPlan, WorkspaceIsTheProjectionsAndLittleMore) {
     constexpr std::size_t kProjections = std::size_t{2} * 1024 * 768 * 32 * 2;
     EXPECT_LT(outer(device, 1024, 768, DType::bfloat16).workspace_bytes, kProjections + (64 << 20));
   }
+}
+
+TEST(OpmPlan, KeepsTheOuterProductOnlyWithinTheBudget) {
+  opm::Args args = alignment(128, 256, DType::bfloat16);
+  args.keep_bytes = int64_t{256} * 256 * 2048;
+  EXPECT_EQ(opm::plan(args, kHopper).kept_bytes, args.keep_bytes);
+  --args.keep_bytes;
+  EXPECT_EQ(opm::plan(args, kHopper).kept_bytes, 0U);
+}
+
+TEST(OpmBackwardPlan, MemoryIsBoundedAndFollowsWhatIsWanted) {
+  EXPECT_EQ(backward(1, 768, kEverything).path, opm::Path::shallow);
+  EXPECT_EQ(backward(1024, 768, kEverything).path, opm::Path::general);
+  EXPECT_LT(backward(1024, 768, kEverything).workspace_bytes, std::size_t{450} << 20);
+  constexpr opm::EachInput<bool> kOneSide{false, {false, false, true}};
+  EXPECT_LT(backward(1024, 768, kOneSide).workspace_bytes, std::size_t{350} << 20);
 }
 
 }  // namespace

@@ -14,8 +14,8 @@ WEIGHTS = (
 )
 INPUTS = ("msa", "mask", *WEIGHTS, "residual")
 
-# Enough for the 256-residue crops of training, in bfloat16 twice over.
-KEEP_BYTES = 288 << 20
+# Enough for a training crop of 384 residues in bfloat16.
+KEEP_BYTES = 320 << 20
 
 # The convention, both epsilons, and whether int8 is allowed.
 Options = tuple[str, float, float, bool]

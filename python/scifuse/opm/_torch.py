@@ -28,6 +28,10 @@ for _setting in (_tf32_allowed, _preferred_path):
     vars(_setting)["_dynamo_marked_constant"] = True
 
 
+def _are_floating(tensors: tuple[Any, ...]) -> bool:
+    return False not in [tensor is None or tensor.is_floating_point() for tensor in tensors]
+
+
 def _as_tensors(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """Lists and integers take the type of the tensors that have one. The mask keeps its own."""
     like = first_tensor(values)
@@ -84,7 +88,7 @@ def outer_product_mean(
     if inplace:
         check_writable(residual, isinstance(residual, Tensor) and residual.is_floating_point())
     unwatched = adapter.is_unwatched(values)
-    if not unwatched or msa is None or not msa.is_floating_point():
+    if not unwatched or not _are_floating((msa, *values[2:])):
         values = _as_tensors(values)
         msa, residual, unwatched = values[0], values[-1], adapter.is_unwatched(values)
     if msa is None:

@@ -16,9 +16,14 @@ void pack(const Setup& setup) {
   for (const PackJob& job : setup.pack.job) {
     if (!job.from) continue;
     parallel_for(job.size[0], setup.plan.device.threads, [&](int64_t x, int) {
-      for (int64_t y = 0; y < job.size[1]; ++y) {
-        load_row(static_cast<Real*>(job.to) + (x * job.size[1] + y) * job.size[2], job.from,
-                 job.from_type, x * job.stride[0] + y * job.stride[1], job.stride[2], job.size[2]);
+      // A transposition reads only as many lines at a time as one set of the cache holds.
+      const int run = job.stride[2] == 1 ? job.size[2] : 8;
+      for (int z = 0; z < job.size[2]; z += run) {
+        for (int64_t y = 0; y < job.size[1]; ++y) {
+          load_row(static_cast<Real*>(job.to) + (x * job.size[1] + y) * job.size[2] + z, job.from,
+                   job.from_type, x * job.stride[0] + y * job.stride[1] + z * job.stride[2],
+                   job.stride[2], smaller(run, job.size[2] - z));
+        }
       }
     });
   }
