@@ -20,7 +20,7 @@ void launch_fold(const Queue& queue, const Problem& p, const Folded& folded);
 void launch_pairs(const Queue& queue, const Problem& p, const Folded& folded);
 void launch_pairs_small(const Queue& queue, const Problem& p);
 
-// The fused path.
+// The fused path, in fused/.
 void launch_survey(const Queue& queue, const Problem& p);
 void launch_project_tiles(const Queue& queue, const Problem& p, void* tiled_weight);
 void launch_quantise(const Queue& queue, const Problem& p, const FusedSpace& space);

@@ -2,8 +2,8 @@
 // them. A warp takes 16 residues of a row at a time. W is rearranged first.
 #include "opm/cuda/cell_tasks.cuh"
 #include "opm/cuda/cells.cuh"
+#include "opm/cuda/fused/tiles.cuh"
 #include "opm/cuda/kernels.h"
-#include "opm/cuda/tiles.cuh"
 
 namespace scifuse::opm {
 namespace {

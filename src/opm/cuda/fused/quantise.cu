@@ -8,8 +8,8 @@
 // bytes for each column in wgmma's 64-byte swizzle. Both sides order its rows alike, which is all
 // that a sum needs. A thread reads four rows of eight columns; a barrier then separates every read
 // of a round from the writes, which never reach a later round's stages.
+#include "opm/cuda/fused/tiles.cuh"
 #include "opm/cuda/kernels.h"
-#include "opm/cuda/tiles.cuh"
 
 namespace scifuse::opm {
 namespace {

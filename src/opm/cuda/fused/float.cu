@@ -3,7 +3,7 @@
 // summed from the smallest, over one stage only, and then added to the total outside them. That
 // needs a second set of sums, so slices are half as wide, and the turned outer product is read from
 // shared memory: a barrier of the warpgroup stands on either side of the writing.
-#include "opm/cuda/fused.cuh"
+#include "opm/cuda/fused/kernel.cuh"
 
 namespace scifuse::opm {
 namespace fused {

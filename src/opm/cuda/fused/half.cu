@@ -3,7 +3,7 @@
 // The registers hold 128 channels during the sum over the depth. In a wider result each thread
 // parks the sums of the rest, the next 128 in shared memory and any others in L2, and takes them up
 // in turn while the slice is still in its registers.
-#include "opm/cuda/fused.cuh"
+#include "opm/cuda/fused/kernel.cuh"
 
 namespace scifuse::opm {
 namespace fused {
