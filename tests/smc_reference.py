@@ -32,7 +32,7 @@ def _top_52(high, low):
 
 def uniforms(key, t, filter_index, count):
     """The resampling draws of the documented stream."""
-    w = philox((np.arange(count), 0xFFFFFFFF, t, filter_index), key)
+    w = philox((0xFFFFFFFF, np.arange(count), t, filter_index), key)
     return _top_52(w[0], w[1])
 
 
@@ -40,7 +40,7 @@ def draws(key, t, filter_index, count, size, dtype):
     """The normals [P, D] and the uniform that the documented stream gives one filter."""
     pairs = []
     for draw in range(size):
-        w = philox((np.arange(count), draw, t, filter_index), key)
+        w = philox((draw, np.arange(count), t, filter_index), key)
         if dtype == torch.float32:
             signed = [
                 word.astype(np.uint32).view(np.int32).astype(np.float32).astype(float) for word in w

@@ -90,6 +90,14 @@ LinearGaussianParams model_params(const LinearGaussianArgs& model, const Job& jo
           .Q = strides.over_time(kQ, time)};
 }
 
+bool shares_model(const LinearGaussianParams& params) {
+  return std::ranges::all_of(
+      std::array{&params.A, &params.C, &params.Q, &params.R, &params.state_offset},
+      [](const Strided* array) {
+        return std::ranges::all_of(array->batch_stride, [](int64_t stride) { return stride == 0; });
+      });
+}
+
 template <class CallType>
 void hand_over(const CallType& call) {
   if (call.plan.batch.count() == 0) return;
@@ -112,6 +120,7 @@ void draw_first_particles(const Call<SeriesIo, Real>& series, const Strides& str
   call.io.particles = call.params.state_offset = strides.over_time(kInitialMean);
   call.params.observation_size = 0;
   call.params.Q = strides.over_time(kInitialCov);
+  call.io.shares_model = shares_model(call.params);
   hand_over(call);
 }
 
@@ -148,11 +157,7 @@ void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
     call.io.predict = args.predict;
     call.io.resample = true;
     call.io.normals = strides[kNormals];
-    call.io.shares_model =
-        std::ranges::all_of(std::array{kA, kC, kQ, kR, kStateOffset}, [&](Input input) {
-          return std::ranges::all_of(strides[input].batch_stride,
-                                     [](int64_t stride) { return stride == 0; });
-        });
+    call.io.shares_model = shares_model(call.params);
     call.io.out_particles = static_cast<Real*>(outputs.particles);
     call.io.out_log_weights = static_cast<Real*>(outputs.log_weights);
     call.io.log_likelihood = outputs.log_likelihood;
@@ -200,7 +205,8 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
     io.filters = static_cast<uint32_t>(plan.batch.count());
     io.least_ess =
         args.ess_threshold < 1 ? args.ess_threshold * static_cast<double>(P) : infinity<double>();
-    io.needs_squares = call.job.summaries || (args.ess_threshold > 0 && args.ess_threshold < 1);
+    io.adaptive = args.ess_threshold > 0 && args.ess_threshold < 1;
+    io.needs_squares = call.job.summaries || io.adaptive;
     io.earlier_log_likelihood =
         begin > 0 ? strides.dense(outputs.log_likelihood, 1) : strides[kEarlierLikelihood];
     io.earlier_failed_at =

@@ -1,5 +1,6 @@
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) and the draws made from it. The counter is
-// (particle, draw, time, filter), so a draw is the same whoever computes it, and in whatever order.
+// (draw, particle, time, filter), so a draw is the same whoever computes it, and in whatever order.
+// With the particle second, four of the twenty products are the same for every particle.
 #pragma once
 
 #include "scifuse/smc/number.h"
@@ -62,49 +63,60 @@ struct Philox {
     }
   }
 
-  SCIFUSE_INLINE void operator()(const W& particle, uint32_t draw, W (&word)[4]) const {
-    word[0] = particle;
-    word[1] = Words<W>::splat(draw);
-    word[2] = time;
-    word[3] = filter;
+  // For N sets of particles, round by round, so that their chains overlap.
+  template <int N>
+  SCIFUSE_INLINE void operator()(const W (&particle)[N], uint32_t draw, W (&words)[N][4]) const {
+    SCIFUSE_UNROLL
+    for (int n = 0; n < N; ++n) {
+      words[n][0] = Words<W>::splat(draw);
+      words[n][1] = particle[n];
+      words[n][2] = time;
+      words[n][3] = filter;
+    }
     SCIFUSE_UNROLL
     for (int round = 0; round < kRounds; ++round) {
-      W high0, low0, high1, low1;
-      Words<W>::multiply(word[0], 0xD2511F53, high0, low0);
-      Words<W>::multiply(word[2], 0xCD9E8D57, high1, low1);
-      word[0] = high1 ^ (word[1] ^ key[round][0]);
-      word[1] = low1;
-      word[2] = high0 ^ (word[3] ^ key[round][1]);
-      word[3] = low0;
+      SCIFUSE_UNROLL
+      for (W(&word)[4] : words) {
+        W high0, low0, high1, low1;
+        Words<W>::multiply(word[0], 0xD2511F53, high0, low0);
+        Words<W>::multiply(word[2], 0xCD9E8D57, high1, low1);
+        word[0] = high1 ^ (word[1] ^ key[round][0]);
+        word[1] = low1;
+        word[2] = high0 ^ (word[3] ^ key[round][1]);
+        word[3] = low0;
+      }
     }
   }
 };
 
 // In [0, 1).
 SCIFUSE_INLINE double resampling_uniform(const Stream& stream, uint32_t slot) {
-  uint32_t word[4];
+  uint32_t words[1][4];
   const Philox<uint32_t> philox(stream);
-  philox(slot, kResamplingDraw, word);
-  return Words<uint32_t>::whole(word[0], word[1]) * 0x1p-52;
+  philox({slot}, kResamplingDraw, words);
+  return Words<uint32_t>::whole(words[0][0], words[0][1]) * 0x1p-52;
 }
 
 // Draws 4 * group to 4 * group + 3 of each lane's particle, as whole numbers: signed and of 32 bits
 // for float32, and of 52 bits for float64.
-template <class V, class W>
-SCIFUSE_INLINE void draw_wholes(const Philox<W>& philox, const W& particle, uint32_t group,
-                                V (&whole)[4]) {
+template <class V, class W, int N>
+SCIFUSE_INLINE void draw_wholes(const Philox<W>& philox, const W (&particle)[N], uint32_t group,
+                                V (*whole)[4]) {
   using Op = Words<W>;
-  W word[4];
+  W words[N][4];
   if constexpr (sizeof(typename Math<V>::Real) == 4) {
-    philox(particle, group, word);
+    philox(particle, group, words);
     SCIFUSE_UNROLL
-    for (int k = 0; k < 4; ++k) whole[k] = Op::whole(word[k]);
+    for (int e = 0; e < 4 * N; ++e) whole[e / 4][e % 4] = Op::whole(words[e / 4][e % 4]);
   } else {
     SCIFUSE_UNROLL
     for (int k = 0; k < 4; k += 2) {
-      philox(particle, 2 * group + k / 2, word);
-      whole[k] = Op::whole(word[0], word[1]);
-      whole[k + 1] = Op::whole(word[2], word[3]);
+      philox(particle, 2 * group + k / 2, words);
+      SCIFUSE_UNROLL
+      for (int n = 0; n < N; ++n) {
+        whole[n][k] = Op::whole(words[n][0], words[n][1]);
+        whole[n][k + 1] = Op::whole(words[n][2], words[n][3]);
+      }
     }
   }
 }
@@ -138,7 +150,7 @@ SCIFUSE_INLINE void rotate(V& radius, V& whole) {
 template <class V, class W>
 SCIFUSE_INLINE void draw_normals(const Stream& stream, const W& particle, uint32_t group,
                                  V (&normal)[4]) {
-  draw_wholes(Philox<W>(stream), particle, group, normal);
+  draw_wholes(Philox<W>(stream), {particle}, group, &normal);
   SCIFUSE_UNROLL
   for (int k = 0; k < 4; k += 2) {
     normal[k] = normal_radius(normal[k]);

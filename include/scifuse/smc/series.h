@@ -14,6 +14,7 @@ struct SeriesIo : Io<Real> {
   int steps;
   uint32_t filters;
   double least_ess;    // a filter resamples below this
+  bool adaptive;       // it is neither 0 nor infinite
   bool needs_squares;  // for that choice, or to report the effective sample size
 
   double* log_total;   // [batch]: of out_log_weights
@@ -41,7 +42,7 @@ struct SeriesIo : Io<Real> {
   // Whether the weights after `step` are resampled. The first particles never are.
   SCIFUSE_INLINE bool resamples(int step, const WeightSum& sum, const WeightSum& squares) const {
     if (step < 0 && this->time == 0) return false;
-    if (!needs_squares || least_ess > this->num_particles) return least_ess > 0;
+    if (!adaptive) return least_ess > 0;
     return sum.total * sum.total < least_ess * kWeightUnit * squares.total;
   }
 

@@ -3,6 +3,7 @@
 
 #include "runtime/isa.h"
 #include "runtime/threads.h"
+#include "scifuse/smc/cpu/weigh.h"
 #include "smc/call.h"
 
 namespace scifuse::smc::cpu {
@@ -35,6 +36,19 @@ struct Round {
     });
   }
 };
+
+// Prepares residual resampling from set `set` of the weights, for the places that are `wanted`.
+template <class Arch, class Real, class Wanted>
+void split_round(const Round<Real>& round, const Io<Real>& io, int set, const Wanted& wanted) {
+  const Workspace<Real>& work = round.work;
+  round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t, int tile, bool) {
+    if (wanted(place))
+      split_residuals<Arch>(work.weights(io, place, set), work.residuals(io, place), tile);
+  });
+  round.for_each_filter([&](uint32_t place, uint32_t) {
+    if (wanted(place)) work.residuals(io, place).template place<SoloTeam>(io.resampling.num_slots);
+  });
+}
 
 // On the resident path a round is one filter, and the threads run rounds side by side.
 template <template <class> class IoType, class Real, class Body>

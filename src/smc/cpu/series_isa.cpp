@@ -39,7 +39,11 @@ struct Series {
       round.for_each_filter([&](uint32_t place, uint32_t item) {
         if (step < 0 || sum(place).usable()) conclude(place, item);
       });
-      if (io.resampling.scheme == Scheme::residual && step + 1 < io.steps) split();
+      if (io.resampling.scheme == Scheme::residual && step + 1 < io.steps) {
+        cpu::split_round<CompiledArch>(round, io, step & 1, [&](uint32_t place) {
+          return sum(place).usable() && io.resamples(step, sum(place), squares(place));
+        });
+      }
     }
     step = io.steps - 1;
     round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) {
@@ -89,9 +93,8 @@ struct Series {
     std::copy_n(log_weights(place, first), count, weights + at);
   }
 
-  void advance(uint32_t place, uint32_t item, int tile, Real* to) const {
+  void advance(uint32_t place, uint32_t item, int tile, Real* to, Real* own) const {
     const int first = tile * kTile, count = io.tile_size(tile);
-    Real* const own = log_weights(place, first);
     Rows<Real> from = states_after(place, item, step - 1);
     alignas(64) cpu::TileAncestors ancestors;
     if (io.resamples(step - 1, sum(place), squares(place))) {
@@ -104,7 +107,9 @@ struct Series {
     } else {
       from.data += first * from.row_stride;
       const Real shift = io.shift(step - 1, sum(place));
-      std::transform(own, own + count, own, [=](Real log_weight) { return log_weight - shift; });
+      const Real* const before = log_weights(place, first);
+      std::transform(before, before + count, own,
+                     [=](Real log_weight) { return log_weight - shift; });
       if (io.all_ancestors) std::iota(ancestors, ancestors + count, first);
     }
     cpu::advance_tile<CompiledArch>(M(params, scratch(place)), {io.predict || step > 0,
@@ -123,12 +128,16 @@ struct Series {
 
   void weigh(uint32_t place, uint32_t item, int tile) const {
     const int first = tile * kTile, count = io.tile_size(tile);
-    Real* const own = log_weights(place, first);
+    // Weights that are sure to be resampled need not go to memory.
+    alignas(64) Real passing[kTile];
+    const bool kept =
+        step < 0 || step + 1 == io.steps || io.adaptive || io.least_ess == 0 || io.all_particles;
+    Real* const own = kept ? log_weights(place, first) : passing;
     Real* const states = work.states_at(place, step & 1) + int64_t{first} * work.state_pitch;
     if (step < 0) {
       cpu::load_log_weights<CompiledArch>(io, item, tile, own);
     } else {
-      advance(place, item, tile, states);
+      advance(place, item, tile, states, own);
     }
     const Weights weights = work.weights(io, place, step & 1);
     const auto weighed = cpu::weigh_tile<CompiledArch>(own, count, weights.cumulative + first);
@@ -161,20 +170,6 @@ struct Series {
     if (step + 1 < io.steps)
       prepare_all<M, SoloTeam>(params, io.batch, {item, io.first_step + step + 1, step < 0},
                                scratch(place));
-  }
-
-  void split() const {
-    const auto resamples = [&](uint32_t place) {
-      return sum(place).usable() && io.resamples(step, sum(place), squares(place));
-    };
-    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t, int tile, bool) {
-      if (resamples(place))
-        cpu::split_residuals<CompiledArch>(work.weights(io, place, step & 1),
-                                           work.residuals(io, place), tile);
-    });
-    round.for_each_filter([&](uint32_t place, uint32_t) {
-      if (resamples(place)) work.residuals(io, place).template place<SoloTeam>(io.num_particles);
-    });
   }
 };
 

@@ -28,7 +28,8 @@ struct Step {
     });
     if (!io.resample) return;
     round.for_each_filter([&](uint32_t place, uint32_t item) { conclude(place, item); });
-    if (io.resampling.scheme == Scheme::residual) split();
+    if (io.resampling.scheme == Scheme::residual)
+      cpu::split_round<CompiledArch>(round, io, 0, [&](uint32_t place) { return !failed(place); });
     round.for_each_tile(
         ceil_div(io.resampling.num_slots, kTile),
         [&](uint32_t place, uint32_t item, int tile, bool) { fill(place, item, tile * kTile); });
@@ -86,18 +87,6 @@ struct Step {
             : log_ratio(sum,
                         SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum(),
                         M(params, scratch(place)).constant());
-  }
-
-  void split() const {
-    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t, int tile, bool) {
-      if (!failed(place))
-        cpu::split_residuals<CompiledArch>(work.weights(io, place), work.residuals(io, place),
-                                           tile);
-    });
-    round.for_each_filter([&](uint32_t place, uint32_t) {
-      if (!failed(place))
-        work.residuals(io, place).template place<SoloTeam>(io.resampling.num_slots);
-    });
   }
 
   void fill(uint32_t place, uint32_t item, int first) const {

@@ -28,11 +28,11 @@ struct Rows {
   template <int Width>
   SCIFUSE_INLINE void copy(int first, int count, Real* to, int64_t size) const {
     const Rows rows = *this;  // which the stores cannot then alias
-    if (stride == 1 && width == Width && size == Width && index) {
+    if (stride == 1 && width == Width && size == Width && row_stride == Width && index) {
+      const int32_t* const sources = index + first;
 #pragma GCC unroll 8
       for (int64_t k = 0; k < count; ++k) {
-        std::memcpy(to + k * Width, rows.data + rows.index[first + k] * rows.row_stride,
-                    Width * sizeof(Real));
+        std::memcpy(to + k * Width, rows.data + int64_t{sources[k]} * Width, Width * sizeof(Real));
       }
       return;
     }
@@ -87,6 +87,10 @@ class BatchReader {
   SCIFUSE_COLD void refill(int k) {
     const int count = smaller(kBuffered, count_ - k);
     rows_.template copy<Width>(k, count, buffer_, Width);
+    if (rows_.index && k + kBuffered < count_) {
+      // Ancestors mostly rise, so the next ones lie here.
+      prefetch(rows_[k + kBuffered], kBuffered * Width * sizeof(Real));
+    }
     std::fill(buffer_ + count * Width, buffer_ + round_up(count, int{V::size}) * Width, Real(0));
   }
 
@@ -136,13 +140,19 @@ class DrawnNoise {
  private:
   using W = WordBatch<typename V::value_type, typename V::arch_type>;
   static constexpr int kBatches = 512 / sizeof(V) * 2, kGroups = 8;
+  // More batches overlap more of Philox's chains, until they no longer fit the registers.
+  static constexpr int kTogether = 2;
 
   SCIFUSE_COLD void draw(int group) const {
     const int first = first_particle_ + first_,
               batches = smaller(int{kBatches}, ceil_div(count_ - first_, int{V::size}));
     auto* const kept = kept_[group];
-    for (int b = 0; b < batches; ++b)
-      draw_wholes(philox_, W::counting_from(first + b * V::size), group, kept[b]);
+    for (int b = 0; b < batches; b += kTogether) {
+      W particle[kTogether];
+      SCIFUSE_UNROLL
+      for (int n = 0; n < kTogether; ++n) particle[n] = counting_from<W>(first + (b + n) * V::size);
+      draw_wholes(philox_, particle, group, kept + b);
+    }
     for (int b = 0; b < batches; ++b) {
       kept[b][0] = normal_radius(kept[b][0]);
       kept[b][2] = normal_radius(kept[b][2]);
@@ -155,7 +165,7 @@ class DrawnNoise {
   }
 
   SCIFUSE_COLD void draw_alone(int group, V (&z)[4]) const {
-    draw_normals(stream_, W::counting_from(first_particle_ + first_ + batch_ * V::size), group, z);
+    draw_normals(stream_, counting_from<W>(first_particle_ + first_ + batch_ * V::size), group, z);
   }
 
   Stream stream_;

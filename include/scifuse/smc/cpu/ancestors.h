@@ -49,6 +49,9 @@ void find_systematic(const Weights& weights, int num_slots, int first, int count
                          larger(begin, tile * kTile), smaller(end, (tile + 1) * kTile));
   }
 
+  // The next tile of slots is usually this thread's too, and its search would miss at every step.
+  prefetch(weights.cumulative + end, smaller(kTile, weights.num_particles - end) * sizeof(double));
+
   const auto maximum = [](const Index& a, const Index& b) { return xsimd::max(a, b); };
   Index carry(0);
   for (int k = 0; k < count; k += Index::size) {

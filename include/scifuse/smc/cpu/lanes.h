@@ -5,17 +5,9 @@
 
 namespace scifuse::smc::cpu {
 
-// Lane k of the result is lane Source(k, size) of a and b laid end to end.
-template <auto Source, class T, class Arch>
-SCIFUSE_INLINE xsimd::batch<T, Arch> permute(const xsimd::batch<T, Arch>& a,
-                                             const xsimd::batch<T, Arch>& b) {
-  using Native [[gnu::vector_size(sizeof(a))]] = T;
-  return [&]<std::size_t... K>(std::index_sequence<K...>) __attribute__((always_inline)) {
-    const Native result =
-        __builtin_shufflevector(reinterpret_cast<Native>(a.data), reinterpret_cast<Native>(b.data),
-                                Source(K, sizeof...(K))...);
-    return reinterpret_cast<decltype(a.data)>(result);
-  }(std::make_index_sequence<xsimd::batch<T, Arch>::size>{});
+// The range need not be valid memory.
+SCIFUSE_INLINE void prefetch(const void* first, int bytes) {
+  for (int k = 0; k < bytes; k += 64) __builtin_prefetch(static_cast<const char*>(first) + k);
 }
 
 template <int Width>

@@ -76,45 +76,21 @@ struct Math<xsimd::batch<T, Arch>> {
   }
   static SCIFUSE_INLINE V number(const Bits& x) { return xsimd::bitwise_cast<T>(x); }
 
-  template <class... Rest>
-  static SCIFUSE_INLINE V polynomial(const V& x, float constant, Rest... higher) {
-    if constexpr (sizeof...(Rest) == 0) {
-      return V(constant);
+  // In pairs of terms, by Horner's rule in the square, which halves the chain that the processor
+  // must overlap with the next batch's.
+  template <class... Higher>
+  static SCIFUSE_INLINE V polynomial(const V& x, float constant, float linear, Higher... higher) {
+    const V pair = mul_add(V(linear), x, V(constant));
+    if constexpr (sizeof...(Higher) == 0) {
+      return pair;
     } else {
-      return mul_add(polynomial(x, higher...), x, V(constant));
+      return mul_add(polynomial(x, higher...), x * x, pair);
     }
   }
+  static SCIFUSE_INLINE V polynomial(const V&, float constant) { return V(constant); }
 };
 
 namespace cpu {
-
-// Words sit in the low halves of 64-bit lanes, where the widening multiplication reads them; the
-// high halves hold rubbish. A float batch has two such registers: its even and its odd lanes.
-template <class Real, class Arch>
-struct WordBatch {
-  using Register = xsimd::batch<uint64_t, Arch>;
-  static constexpr int kParts = 8 / sizeof(Real);
-  Register part[kParts];
-
-  static SCIFUSE_INLINE WordBatch counting_from(uint32_t first) {
-    static constexpr auto kSteps = [] {
-      std::array<uint64_t, Register::size> steps{};
-      for (std::size_t k = 0; k < steps.size(); ++k) steps[k] = k * kParts;
-      return steps;
-    }();
-    WordBatch words;
-    for (int p = 0; p < kParts; ++p) {
-      words.part[p] = Register::load_unaligned(kSteps.data()) + Register(first + p);
-    }
-    return words;
-  }
-
-  friend SCIFUSE_INLINE WordBatch operator^(WordBatch a, const WordBatch& b) {
-    SCIFUSE_UNROLL
-    for (int p = 0; p < kParts; ++p) a.part[p] ^= b.part[p];
-    return a;
-  }
-};
 
 // xsimd has no 32 x 32 -> 64 bit product.
 template <class Arch>
@@ -133,43 +109,77 @@ SCIFUSE_INLINE xsimd::batch<uint64_t, Arch> multiply_low_words(xsimd::batch<uint
 #endif
 }
 
+// Lane k of the result is lane Source(k, size) of a and b laid end to end.
+template <auto Source, class T, class Arch>
+SCIFUSE_INLINE xsimd::batch<T, Arch> permute(const xsimd::batch<T, Arch>& a,
+                                             const xsimd::batch<T, Arch>& b) {
+  using Native [[gnu::vector_size(sizeof(a))]] = T;
+  return [&]<std::size_t... K>(std::index_sequence<K...>) __attribute__((always_inline)) {
+    const Native result =
+        __builtin_shufflevector(reinterpret_cast<Native>(a.data), reinterpret_cast<Native>(b.data),
+                                Source(K, sizeof...(K))...);
+    return reinterpret_cast<decltype(a.data)>(result);
+  }(std::make_index_sequence<xsimd::batch<T, Arch>::size>{});
+}
+
+constexpr int alternating(int k, int size) { return k + k % 2 * size; }
+
+// A word for each lane of a batch of `Real`. In float64 it is the low half of its lane, where the
+// widening product reads it, and the high half holds rubbish.
+template <class Real, class Arch>
+using WordBatch = xsimd::batch<xsimd::as_unsigned_integer_t<Real>, Arch>;
+
+template <class W>
+SCIFUSE_INLINE W counting_from(uint32_t first) {
+  static constexpr auto kSteps = [] {
+    std::array<typename W::value_type, W::size> steps{};
+    for (std::size_t k = 0; k < steps.size(); ++k) steps[k] = k;
+    return steps;
+  }();
+  return W::load_unaligned(kSteps.data()) + W(first);
+}
+
 }  // namespace cpu
 
-template <class Real, class Arch>
-struct Words<cpu::WordBatch<Real, Arch>> {
-  using W = cpu::WordBatch<Real, Arch>;
-  using Register = typename W::Register;
+template <class Arch>
+struct Words<xsimd::batch<uint32_t, Arch>> {
+  using W = xsimd::batch<uint32_t, Arch>;
 
-  static SCIFUSE_INLINE W splat(uint32_t x) {
-    W words;
-    SCIFUSE_UNROLL
-    for (Register& part : words.part) {
-      part = xsimd::bitwise_cast<uint64_t>(xsimd::batch<uint32_t, Arch>(x));
-    }
-    return words;
-  }
+  static SCIFUSE_INLINE W splat(uint32_t x) { return W(x); }
 
   static SCIFUSE_INLINE void multiply(const W& a, uint32_t b, W& high, W& low) {
-    SCIFUSE_UNROLL
-    for (int p = 0; p < W::kParts; ++p) {
-      low.part[p] = cpu::multiply_low_words(a.part[p], Register(b));
-      high.part[p] = low.part[p] >> 32;
-    }
+    using Wide = xsimd::batch<uint64_t, Arch>;
+    const Wide pairs = xsimd::bitwise_cast<uint64_t>(a),
+               even = cpu::multiply_low_words(pairs, Wide(b)),
+               odd = cpu::multiply_low_words(pairs >> 32, Wide(b));
+    const auto blend = [](const Wide& x, const Wide& y) {
+      return cpu::permute<cpu::alternating>(xsimd::bitwise_cast<uint32_t>(x),
+                                            xsimd::bitwise_cast<uint32_t>(y));
+    };
+    high = blend(even >> 32, odd);
+    low = sizeof(W) > 16 ? a * W(b) : blend(even, odd << 32);  // SSE2 has no such product
   }
 
   static SCIFUSE_INLINE xsimd::batch<float, Arch> whole(const W& word) {
-    return xsimd::to_float(xsimd::bitwise_cast<int32_t>(join(word.part[1], word.part[0])));
+    return xsimd::to_float(xsimd::bitwise_cast<int32_t>(word));
+  }
+};
+
+template <class Arch>
+struct Words<xsimd::batch<uint64_t, Arch>> {
+  using W = xsimd::batch<uint64_t, Arch>;
+
+  static SCIFUSE_INLINE W splat(uint32_t x) { return W(x); }
+
+  static SCIFUSE_INLINE void multiply(const W& a, uint32_t b, W& high, W& low) {
+    low = cpu::multiply_low_words(a, W(b));
+    high = low >> 32;
   }
 
   static SCIFUSE_INLINE xsimd::batch<double, Arch> whole(const W& high, const W& low) {
-    const Register mantissa = join(high.part[0], low.part[0]) >> 12;
-    return xsimd::bitwise_cast<double>(mantissa | Register(std::bit_cast<uint64_t>(0x1p52))) -
+    const W mantissa = ((high << 32) | (low & W(0xffffffff))) >> 12;
+    return xsimd::bitwise_cast<double>(mantissa | W(std::bit_cast<uint64_t>(0x1p52))) -
            xsimd::batch<double, Arch>(0x1p52);
-  }
-
- private:
-  static SCIFUSE_INLINE Register join(const Register& high, const Register& low) {
-    return (high << 32) | (low & Register(0xffffffff));
   }
 };
 

@@ -16,7 +16,8 @@ void load_log_weights(const Io<Real>& io, uint32_t item, int tile, Real* to) {
   if (io.log_weights.data) {
     const Real* from =
         io.log_weights.template at<Real>(io.batch, item) + int64_t{tile} * kTile * stride;
-    for (int k = 0; k < count; ++k) to[k] = from[k * stride];
+    if (stride == 1) std::copy_n(from, count, to);
+    for (int k = 0; k < count && stride != 1; ++k) to[k] = from[k * stride];
   } else {
     std::fill_n(to, count, io.equal_log_weight);
   }
@@ -55,9 +56,12 @@ WeighedTile<Real> weigh_tile(const Real* log_weights, int count, double* cumulat
     (total + scanned).store_unaligned(cumulative + k);
     total += splat_last(scanned);
   };
+  // As one chain with the sums, a batch would be too long to overlap with the next.
+  V wholes[kTile / V::size];
+  for (int k = 0; k < count; k += V::size)
+    wholes[k / V::size] = scale.quantise(scale.weight(V::load_unaligned(log_weights + k)));
   for (int k = 0; k < count; k += V::size) {
-    const V weights = scale.weight(V::load_unaligned(log_weights + k)),
-            whole = scale.quantise(weights);
+    const V whole = wholes[k / V::size];
     // Squaring the whole numbers rather than the weights meets no subnormal, which would be slow.
     squares = xsimd::fma(whole, whole, squares);
     if constexpr (sizeof(Real) == 8) {
