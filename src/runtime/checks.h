@@ -24,6 +24,8 @@ struct Named {
   const Tensor& tensor;
 };
 
+bool ends_in(const Shape& shape, const Shape& own);
+
 // `axes` describes the shape to the user, as in "[..., P, D]".
 void check_rank(Named given, int own_rank, std::string_view axes);
 void check_own_shape(Named given, const Shape& own, std::string_view axes);  // batches allowed

@@ -14,8 +14,9 @@ void check_type(Named given, DType type) {
     fail<TypeError>(given.name, " has type ", given.tensor.dtype, "; expected ", type);
 }
 
-void check_random(const RandomStream& random, Named reference, const Shape& batch, int64_t length) {
-  check_counter("t", random.time, 0, kMaxBatch - length);
+void check_time(int64_t time, int64_t length) { check_counter("t", time, 0, kMaxBatch - length); }
+
+void check_random(const RandomStream& random, Named reference, const Shape& batch) {
   const int64_t streams = random.common_noise ? 1 : larger<int64_t>(batch.count(), 1);
   check_counter("first_filter", random.first_filter, 0, kMaxBatch + 1 - streams);
   if (!random.key_array) return;
@@ -46,10 +47,7 @@ void check_axes(const Inputs& inputs, Input input, const Shape& own, const char*
                 const char* because) {
   if (!inputs.has(input)) return;
   const Shape& shape = inputs[input].shape;
-  const bool matches = shape.rank >= inputs.array[input].own_rank &&
-                       std::equal(own.size.begin(), own.size.begin() + own.rank,
-                                  shape.size.begin() + shape.rank - own.rank);
-  if (matches) return;
+  if (shape.rank >= inputs.array[input].own_rank && ends_in(shape, own)) return;
   fail<ValueError>(inputs.array[input].name, " has shape ", shape, "; expected [..., ",
                    inputs.timed[input] ? "T, " : "", axes, "], ending in ", own, because);
 }
@@ -94,7 +92,7 @@ void check_model(const LinearGaussianArgs& model, const Inputs& inputs, int64_t 
                        " rows; expected one for each of the ", length, " observations");
     }
   }
-  check_counter("t", time, 0, kMaxBatch - length);
+  check_time(time, length);
   for (int k = kA; k <= kObservationOffset; ++k) {
     const auto input = static_cast<Input>(k);
     if (!inputs.timed[input] || length_of(inputs, input) >= time + length) continue;
@@ -146,7 +144,7 @@ Shape validate(const StepArgs& args) {
   check_types(inputs, inputs.named(kParticles));
   check_model(args.model, inputs, check_particles(inputs), args.random.time, 1);
   const Shape batch = broadcast_batch(inputs.array);
-  check_random(args.random, inputs.named(kParticles), batch, 1);
+  check_random(args.random, inputs.named(kParticles), batch);
   return batch;
 }
 
@@ -161,7 +159,8 @@ Shape validate(const ResampleArgs& args) {
   if (args.scheme != Scheme::systematic)
     check_axes(inputs, kUniform, {n}, "n", ", a draw for each sample");
   const Shape batch = broadcast_batch(inputs.array);
-  check_random(args.random, log_weights, batch, 1);
+  check_time(args.random.time, 1);
+  check_random(args.random, log_weights, batch);
   return batch;
 }
 
@@ -202,7 +201,7 @@ Shape validate(const FilterArgs& args) {
     inputs.array[kReplicates] = {"replicates", &copies, 0};
     batch = broadcast_batch(inputs.array);
   }
-  check_random(args.random, observations, batch, length);
+  check_random(args.random, observations, batch);
   return batch;
 }
 
