@@ -88,7 +88,8 @@ def _torch_draws(
     particles: Tensor, log_weights: Tensor, observation: Tensor
 ) -> tuple[Tensor, Tensor]:
     """What `randn_like` and `rand` give for the whole batch. In place they take less time."""
-    shape, weights, observed = particles.shape, log_weights.shape, observation.shape
+    # Slicing a `torch.Size` takes several times as long as slicing a tuple.
+    shape, weights, observed = (*particles.shape,), (*log_weights.shape,), (*observation.shape,)
     batch = shape[:-2]
     if weights[:-1] != batch or observed[:-1] != batch:
         try:

@@ -66,11 +66,10 @@ def step(
     options = (1.0, 1.0, predict, True)
     if model._tensor_type is not None and device is None and dtype is None and inputs is None:
         # Tensors that need no conversion are the usual case, where every microsecond counts.
-        ready = (particles, log_weights, observation)
-        if on_torch().agree(ready, model._tensor_type) and observation.ndim:
-            return StepResult(
-                *on_torch().step((*ready, None), model._arrays, key, random, options)[:3]
-            )
+        ready, tensors = (particles, log_weights, observation), on_torch()
+        if tensors.agree(ready, model._tensor_type) and observation.ndim:
+            outputs = tensors.step((*ready, None), model._arrays, key, random, options)
+            return StepResult(outputs[0], outputs[1], outputs[2])
 
     data = (
         read("particles", particles),
