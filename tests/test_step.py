@@ -233,3 +233,22 @@ def test_gradients_of_the_transition(device):
 
     arguments = (x, torch.stack([-A, A]), C.T, A[0], y)
     assert torch.autograd.gradcheck(resampled, [a.clone().requires_grad_() for a in arguments])
+
+
+@pytest.mark.parametrize("own", ["", "Q"])
+@pytest.mark.parametrize(
+    ("filters", "count", "size"), [(9000, 300, 3), (900, 4000, 4), (500, 2100, 12), (60, 70_000, 2)]
+)
+def test_blocks_that_take_many_tiles_equal_blocks_that_take_one(cuda, own, filters, count, size):
+    """Among the filters are failed ones, and ones whose last particle has all the weight."""
+    x, log_w, y, A, C, Q, R = problem(cuda, (filters,), count, size, 2, correlated=True)
+    log_w[::7], log_w[1::5, -1] = -np.inf, 50
+    scale = 1 + torch.rand(filters, 1, 1, device=cuda)
+
+    def run(part):
+        arrays = (x[part], log_w[part], y[part], A, C, Q * scale[part] if own else Q, R)
+        return public_step(*arrays, first_filter=part.start)
+
+    few = max(100_000 // (count + 1000), 1)
+    pieces = [run(slice(first, first + few)) for first in range(0, filters, few)]
+    assert_same_bits(run(slice(0, filters)), map(torch.cat, zip(*pieces, strict=True)))

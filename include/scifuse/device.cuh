@@ -26,12 +26,6 @@ struct Digits {
   }
 };
 
-// N values that move as one access, or as several of 16 bytes.
-template <class T, int N>
-struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
-  T element[N];
-};
-
 // Waits until the kernel before this one in the stream has finished, then lets the next be set up.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -42,6 +42,12 @@ using std::uint32_t;
 using std::uint64_t;
 #endif
 
+// N values that move as one access, or as several of 16 bytes.
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
+  T element[N];
+};
+
 template <class To, class From>
 SCIFUSE_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

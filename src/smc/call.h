@@ -35,32 +35,24 @@ inline constexpr int64_t kMostBlocks = int64_t{1} << 30;  // in one launch
 
 inline bool on_cuda(const Plan& plan) { return plan.device.compute_capability > 0; }
 
-// How many blocks of a kernel the whole device is sure to hold.
-template <class M>
-int blocks_at_once(const DeviceProperties& device, Holding holding, int spread, int particles,
-                   int dynamic_bytes) {
-  constexpr int kReservedBytes = 1024, kMostResidentBlocks = 16;
-  const int by_memory = (device.shared_bytes_per_block + kReservedBytes) /
-                        (dynamic_bytes + kStaticSharedBytes + kReservedBytes);
-  const int by_registers = blocks_per_multiprocessor<M>(holding, spread) *
-                           block_threads(holding, spread) /
-                           block_threads(holding, spread, tile_threads(particles));
-  return device.multiprocessors * std::min({by_memory, by_registers, kMostResidentBlocks});
-}
-
-// Calls body.template operator()<Spread>(). A wide state leaves room for few blocks, so it is
-// always spread; a narrow one only if the blocks are too few to fill the device.
+// Calls body.template operator()<Spread>(bytes of dynamic shared memory). A wide state leaves room
+// for few blocks, so it is always spread; a narrow one only if the blocks are too few to fill the
+// device.
 template <class M, class Body>
-void with_spread(const DeviceProperties& device, int particles, int64_t blocks, Body body) {
-  if constexpr (M::kWidth * sizeof(typename M::Real) > 32) {
-    body.template operator()<2>();
-  } else {
-    if constexpr (M::kWidth > 0) {
-      if (particles > kChunk / 2 && blocks <= device.multiprocessors)
-        return body.template operator()<2>();
-    }
-    body.template operator()<1>();
+void with_spread(const DeviceProperties& device, const typename M::Params& params, Holding holding,
+                 int particles, int summarised, int64_t blocks, Body body) {
+  const int threads = tile_threads(particles);
+  const auto bytes = [&](int spread) {
+    return SharedLayout<M>(params, holding, threads, draws_ahead<M>(spread))
+        .bytes(threads, summarised);
+  };
+  if constexpr (kNarrow<M>) {
+    if (particles > kChunk / 2 && blocks <= device.multiprocessors &&
+        kStaticSharedBytes + bytes(2) <= device.shared_bytes_per_block)
+      return body.template operator()<2>(bytes(2));
   }
+  constexpr int kSpread = M::kWidth > 0 && !kNarrow<M> ? 2 : 1;
+  body.template operator()<kSpread>(bytes(kSpread));
 }
 
 // What sets the size of the workspace. Resampling alone has a state of size 0.

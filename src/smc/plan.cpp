@@ -96,12 +96,21 @@ class Planner {
     plan_.device.threads = plan_.path == Path::resident ? resident : tiled;
   }
 
+  // How many the whole device is sure to hold.
+  int tiled_blocks_at_once() const {
+    constexpr int kReservedBytes = 1024, kMostResidentBlocks = 16;
+    const int by_memory = (plan_.device.shared_bytes_per_block + kReservedBytes) /
+                          (dynamic_bytes(kTiledSeries) + kStaticSharedBytes + kReservedBytes);
+    const int by_registers = with_model<Real>(plan_.model_width, [&]<class M>() {
+      return blocks_per_multiprocessor<M>(kTiledSeries, 1) * kTileThreads /
+             tile_threads(plan_.num_particles);
+    });
+    return plan_.device.multiprocessors * std::min({by_memory, by_registers, kMostResidentBlocks});
+  }
+
   // Every block of every crew must run at once. Returns the number of crews.
   int64_t choose_crews(int64_t most) {
-    const int capacity = with_model<Real>(plan_.model_width, [&]<class M>() {
-      return blocks_at_once<M>(plan_.device, kTiledSeries, 1, plan_.num_particles,
-                               dynamic_bytes(kTiledSeries));
-    });
+    const int capacity = tiled_blocks_at_once();
     const auto crews_of = [&](int size) {
       return std::min<int64_t>({filters_, most, capacity / size});
     };

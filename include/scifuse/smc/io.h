@@ -33,8 +33,11 @@ struct Io {
     return smaller(kTile, num_particles - tile * kTile);
   }
 
+  SCIFUSE_INLINE uint32_t stream_of(uint32_t item) const {
+    return first_filter + (common_noise ? 0 : item);
+  }
   SCIFUSE_INLINE Stream stream(uint32_t item) const {
-    return {key_array ? *key_array : key, time, first_filter + (common_noise ? 0 : item)};
+    return {key_array ? *key_array : key, time, stream_of(item)};
   }
 };
 

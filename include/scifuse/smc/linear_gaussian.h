@@ -12,7 +12,7 @@ class LinearGaussian {
   using Params = LinearGaussianParams;
   static constexpr int kWidth = Width;
   // More lanes share each parameter load, but cost registers.
-  static constexpr int kLanes = Width * sizeof(Real) > 64                      ? 1
+  static constexpr int kLanes = Width * sizeof(Real) > 32                      ? 1
                                 : sizeof(Real) == 4 && Width > 0 && Width <= 4 ? 4
                                                                                : 2;
 
@@ -29,10 +29,10 @@ class LinearGaussian {
   }
 
   SCIFUSE_INLINE LinearGaussian(const Params& params, const Real* scratch)
-      : at_(params), scratch_(static_cast<const Real*>(__builtin_assume_aligned(scratch, 16))) {}
+      : at_(params), scratch_(scratch) {}
 
-  template <class State, class Noise>
-  SCIFUSE_INLINE void transition(const State& x, State& next, const Noise& noise) const {
+  template <class State, class Next, class Noise>
+  SCIFUSE_INLINE void transition(const State& x, Next& next, const Noise& noise) const {
     using V = typename State::Number;
     using M = Math<V>;
     const int pitch = at_.pitch();
@@ -40,10 +40,10 @@ class LinearGaussian {
     SCIFUSE_NO_UNROLL
     for (int first = 0; first < pitch; first += kRows) {
       V sum[kRows], z[4];
-      const auto drift = [&](int r) { return M::splat(scratch_[at_.drift + first + r]); };
       if (correlated) {
+        const auto& drift = read<kRows>(scratch_ + at_.drift + first);
         SCIFUSE_UNROLL
-        for (int r = 0; r < kRows; ++r) sum[r] = drift(r);
+        for (int r = 0; r < kRows; ++r) sum[r] = M::splat(drift.element[r]);
         SCIFUSE_NO_UNROLL
         for (int k = 0; k < (Width > 0 && Width <= 4 ? 1 : at_.state_size); k += 4) {
           noise.normals(k >> 2, z);
@@ -56,11 +56,12 @@ class LinearGaussian {
         for (int r = 0; r < kRows; r += 4) {
           // Past the state's size the deviation is zero, so any draws will do.
           if (r == 0 || first + r < at_.state_size) noise.normals((first + r) >> 2, z);
+          const auto &deviation = read<kGroup>(scratch_ + at_.deviation + first + r),
+                     &drift = read<kGroup>(scratch_ + at_.drift + first + r);
           SCIFUSE_UNROLL
-          for (int g = 0; g < kGroup; ++g) {
+          for (int g = 0; g < kGroup; ++g)
             sum[r + g] =
-                M::mul_add(M::splat(scratch_[at_.deviation + first + r + g]), z[g], drift(r + g));
-          }
+                M::mul_add(M::splat(deviation.element[g]), z[g], M::splat(drift.element[g]));
         }
       }
       if (!Layout::kSkipsZeros || scratch_[Layout::kCoupled] != 0) {
@@ -85,15 +86,20 @@ class LinearGaussian {
     using M = Math<V>;
     V squares = M::splat(scratch_[Layout::kProcessFailure]);
     const auto add_panel = [&](int first) __attribute__((always_inline)) {
-      const auto* panel = static_cast<const Real*>(
-          __builtin_assume_aligned(scratch_ + at_.panels + first * (at_.pitch() + 2), 16));
+      const Real* panel = scratch_ + at_.panels + first * (at_.pitch() + 2);
+      const auto& known = read<kPanel * (2 + Width)>(panel);
       V residual[kPanel];
       SCIFUSE_UNROLL
-      for (int r = 0; r < kPanel; ++r) residual[r] = M::splat(panel[r]);
-      add_product(residual, panel + 2 * kPanel, kPanel, x);
+      for (int r = 0; r < kPanel; ++r) residual[r] = M::splat(known.element[r]);
+      SCIFUSE_UNROLL
+      for (int e = 0; e < kPanel * Width; ++e) {
+        residual[e % kPanel] = M::mul_add(M::splat(known.element[2 * kPanel + e]), x[e / kPanel],
+                                          residual[e % kPanel]);
+      }
+      if constexpr (Width == 0) add_product(residual, panel + 2 * kPanel, kPanel, x);
       SCIFUSE_UNROLL
       for (int r = 0; r < kPanel; ++r) {
-        const V scaled = residual[r] * M::splat(panel[kPanel + r]);
+        const V scaled = residual[r] * M::splat(known.element[kPanel + r]);
         squares = M::mul_add(scaled, scaled, squares);
       }
     };
@@ -122,12 +128,23 @@ class LinearGaussian {
   static constexpr int kRows = Layout::kRows, kPanel = Layout::kPanel;
   static constexpr int kGroup = kRows < 4 ? kRows : 4;
 
+  // A GPU loads a copy in a few wide accesses, while the CPU broadcasts each value from its place.
+  template <int N>
+  static SCIFUSE_INLINE decltype(auto) read(const Real* aligned) {
+    const auto& values = *reinterpret_cast<const Vector<Real, N>*>(aligned);
+#ifdef __CUDA_ARCH__
+    return Vector<Real, N>(values);
+#else
+    return values;
+#endif
+  }
+
   template <class V, int N>
   static SCIFUSE_INLINE void add_scaled(V (&sum)[N], const Real* column, const V& x) {
-    if constexpr (N * sizeof(Real) >= 16)
-      column = static_cast<const Real*>(__builtin_assume_aligned(column, 16));
+    const auto& factor = read<N>(column);
     SCIFUSE_UNROLL
-    for (int r = 0; r < N; ++r) sum[r] = Math<V>::mul_add(Math<V>::splat(column[r]), x, sum[r]);
+    for (int r = 0; r < N; ++r)
+      sum[r] = Math<V>::mul_add(Math<V>::splat(factor.element[r]), x, sum[r]);
   }
 
   template <class V, int N, class State>

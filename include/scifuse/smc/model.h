@@ -14,7 +14,8 @@ struct Occasion {
 };
 
 // A model is a view of one filter's parameters at one time, which prepare() first turns into
-// `scratch`. That work comes in independent parts, which different teams may do at once.
+// `scratch`, which is aligned to 16 bytes. That work comes in independent parts, which different
+// teams may do at once.
 //
 //   kWidth      state components held in registers, those past the state's size being zero; or 0
 //               for a state of run-time size, which stays in memory
@@ -22,7 +23,8 @@ struct Occasion {
 //   transition(x, next, noise)   reads x[d], calls next.set(d, value) and noise.normals(group, z)
 //   log_likelihood(x)            less the logarithm of constant(), the factor no particle affects
 //
-// The last two are generic over the number type. Resampling copies a state's words and never looks
+// The last two are generic over the number type. On a GPU a whole warp must first read x together.
+// Resampling copies a state's words and never looks
 // at them, so a model may keep integers, or a particle's own parameters, among its components.
 // The first particles come from a model too: one whose transition ignores x.
 template <class M>
@@ -46,13 +48,14 @@ SCIFUSE_INLINE void prepare_all(const typename M::Params& params, const BatchSha
   }
 }
 
-template <class M, class State, class Noise>
+template <class M, class State, class Next, class Noise>
 SCIFUSE_INLINE auto advance(const M& model, bool predict, int state_size, const State& state,
-                            State& next, const Noise& noise) {
+                            Next& next, const Noise& noise) {
   if (predict) {
     model.transition(state, next, noise);
   } else if constexpr (M::kWidth > 0) {
-    next = state;
+    SCIFUSE_UNROLL
+    for (int d = 0; d < M::kWidth; ++d) next.set(d, state[d]);
   } else {
     for (int d = 0; d < state_size; ++d) next.set(d, state[d]);
   }

@@ -163,6 +163,13 @@ struct Resampling {
     return sampled.search(position);
   }
 
+  // How many slots of stratified resampling lie before `position`.
+  SCIFUSE_INLINE int strata_before(const BatchShape& batch, uint32_t item, const Stream& stream,
+                                   double position) const {
+    const int slot = smaller(static_cast<int>(position), num_slots - 1);
+    return slot + (slot + draw(batch, item, stream, slot) < position ? 1 : 0);
+  }
+
  private:
   // Kept as far below 1 as the positions are shrunk.
   SCIFUSE_INLINE double draw(const BatchShape& batch, uint32_t item, const Stream& stream,

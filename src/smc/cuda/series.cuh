@@ -19,12 +19,10 @@ void launch_series(const Call<SeriesIo, Real>& call) {
             threads = tile_threads(io.num_particles);
   if constexpr (M::kWidth > 0) {
     if (plan.path == Path::resident) {
-      const int bytes =
-          SharedLayout<M>(params, kResidentSeries, threads).bytes(threads, summarised);
       for (int64_t first = 0; first < plan.batch.count(); first += plan.filters_at_once) {
         const int64_t filters = smaller(plan.filters_at_once, plan.batch.count() - first),
                       blocks = filters * io.num_tiles;
-        if constexpr (kPacks<M>) {
+        if constexpr (kNarrow<M>) {
           if (const auto packed = PackedShape::of<M>(params, io.num_particles, 2);
               packed.serves()) {
             launch<cuda::series_packed<M>>(queue, packed_grid(packed, filters), io, params,
@@ -33,12 +31,14 @@ void launch_series(const Call<SeriesIo, Real>& call) {
             continue;
           }
         }
-        with_spread<M>(plan.device, io.num_particles, blocks, [&]<int Spread>() {
-          launch<cuda::series_resident<M, Spread>>(
-              queue,
-              {blocks, block_threads(kResidentSeries, Spread, threads), bytes, call.io.num_tiles},
-              call.io, call.params, static_cast<uint32_t>(first));
-        });
+        with_spread<M>(plan.device, params, kResidentSeries, io.num_particles, summarised, blocks,
+                       [&]<int Spread>(int bytes) {
+                         launch<cuda::series_resident<M, Spread>>(
+                             queue,
+                             {blocks, block_threads(kResidentSeries, Spread, threads), bytes,
+                              call.io.num_tiles},
+                             call.io, call.params, static_cast<uint32_t>(first));
+                       });
       }
       return;
     }

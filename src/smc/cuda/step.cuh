@@ -42,27 +42,28 @@ template <class M, class Real>
 void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real> io,
                  const Workspace<Real>& work, int64_t filters) {
   const int tiles = io.num_tiles, threads = tile_threads(io.num_particles);
-  const int bytes = SharedLayout<M>(call.params, kStep, threads).bytes(threads, 0);
-
   io.launch_filters = static_cast<uint32_t>(filters);
-  if constexpr (kPacks<M>) {
+  if constexpr (kNarrow<M>) {
     const auto packed = PackedShape::of<M>(call.params, io.num_particles, 1);
     if (call.plan.path == Path::resident && packed.serves())
       return launch<cuda::step_packed<M>>(queue, packed_grid(packed, filters), io, call.params);
   }
 
+  // Blocks take one tile after another, unless they are few or have nothing to prepare. Clusters of
+  // wide states do better when the device starts each wherever there is room.
   const auto launch_pass = [&](StepPass pass, int blocks_each, int cluster = 1) {
-    io.launch_tasks = static_cast<uint32_t>(filters * blocks_each);
-    with_spread<M>(queue.properties, io.num_particles, filters * tiles, [&]<int Spread>() {
-      const int64_t running =
-          larger(blocks_at_once<M>(queue.properties, kStep, Spread, io.num_particles, bytes), 1);
-      const int64_t blocks = cluster > 1 || M::kWidth == 0
-                                 ? io.launch_tasks
-                                 : smaller<int64_t>(io.launch_tasks, running);
-      launch<cuda::step<M, Spread>>(queue,
-                                    {blocks, block_threads(kStep, Spread, threads), bytes, cluster},
-                                    io, call.params, work, pass);
-    });
+    io.launch_tasks = static_cast<uint32_t>(filters * blocks_each / cluster);
+    with_spread<M>(queue.properties, call.params, kStep, io.num_particles, 0, filters * tiles,
+                   [&]<int Spread>(int bytes) {
+                     launch<cuda::step<M, Spread>>(
+                         queue,
+                         {.blocks = filters * blocks_each,
+                          .threads = block_threads(kStep, Spread, threads),
+                          .shared_bytes = bytes,
+                          .cluster = cluster,
+                          .persistent = kNarrow<M> ? Spread == 1 : M::kWidth > 0 && cluster == 1},
+                         io, call.params, work, pass);
+                   });
   };
   if constexpr (M::kWidth == 0)
     launch<cuda::step_prepare<M>>(queue, {filters, 256}, io, call.params, work);

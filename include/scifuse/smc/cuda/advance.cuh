@@ -5,32 +5,36 @@
 
 namespace scifuse::smc::cuda {
 
-// Both halves pass through a reduction, which tells the compiler that the whole warp shares them.
 // Philox's twenty round keys then stay out of each thread's own registers.
 template <class Real>
 __device__ Stream uniform_stream(const Io<Real>& io, uint32_t item) {
   Stream stream = io.stream(item);
   const auto half = [&](int shift) {
-    return uint64_t{__reduce_or_sync(kFullWarp, static_cast<uint32_t>(stream.key >> shift))}
-           << shift;
+    return uint64_t{uniform(static_cast<uint32_t>(stream.key >> shift))} << shift;
   };
   stream.key = half(0) | half(32);
   return stream;
 }
 
-template <class Real, int Lanes>
+template <class Real, int Lanes, bool Ahead = false>
 struct Noise {
   const Stream& stream;
   const Rows<Real>* given;  // the caller's normals, or null to draw them
   Pack<int, Lanes> particle;
   int last_particle;
+  const Vector<Real, 4>* ahead = nullptr;  // the first group, of lanes that lie 32 rows apart
 
   __device__ void normals(int group, Pack<Real, Lanes> (&z)[4]) const {
     Vector<Real, 4> four[Lanes];
     if (!given || !given->data) {
       SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k)
-        draw_normals<Real, uint32_t>(stream, particle.lane[k], group, four[k].element);
+      for (int k = 0; k < Lanes; ++k) {
+        if (Ahead && group == 0) {
+          four[k] = ahead[32 * k];
+        } else {
+          draw_normals<Real, uint32_t>(stream, particle.lane[k], group, four[k].element);
+        }
+      }
     } else if (given->template in_vectors<4>()) {
       SCIFUSE_UNROLL
       for (int k = 0; k < Lanes; ++k) {
@@ -49,38 +53,47 @@ struct Noise {
 };
 
 // A block's dynamic shared memory, and the `count` particles from `first` that it holds.
-template <class M, int Spread = 1>
+// With `Ahead`, advance() takes each particle's first normals from draw_ahead().
+template <class M, int Spread = 1, bool Ahead = false>
 struct Block {
   using Real = typename M::Real;
+  using Index = Pack<int, M::kLanes>;
   using States = SharedRows<Real, larger(M::kWidth, 2)>;
   static constexpr bool kInShared = M::kWidth > 0;
   static constexpr int kShare = kChunk / Spread;  // rows that a warp runs the model on
 
   Real* scratch;
+  int scratch_size;
   int* marks;
   Real* log_weights;
   States states;
   States other_states;
+  Vector<Real, 4>* normals;
   Real* moments;
   int first = 0;
   int count = 0;
-  int warps;  // that own a chunk
+  int workers;  // threads that run the model
+  int warps;    // that own a chunk
   int warp = uniform_warp_index();
 
   __device__ Block(const typename M::Params& params, Holding holding, int workers)
-      : warps(workers / (32 * Spread)) {
+      : workers(workers), warps(workers / (32 * Spread)) {
     extern __shared__ __align__(16) unsigned char start[];
     // Otherwise the compiler derives this address anew, from a special register, at each use.
-    auto* const memory = static_cast<unsigned char*>(
-        __cvta_shared_to_generic(__reduce_or_sync(kFullWarp, shared_address(start))));
-    const SharedLayout<M> at(params, holding, workers / Spread);
+    auto* const memory =
+        static_cast<unsigned char*>(__cvta_shared_to_generic(uniform(shared_address(start))));
+    const SharedLayout<M> at(params, holding, workers / Spread, Ahead);
     scratch = reinterpret_cast<Real*>(memory);
+    scratch_size = static_cast<int>(uniform(M::scratch_size(params)));
     marks = reinterpret_cast<int*>(memory + at.marks);
     log_weights = reinterpret_cast<Real*>(memory + at.log_weights);
     states.data = reinterpret_cast<Real*>(memory + at.states);
     other_states.data = reinterpret_cast<Real*>(memory + at.states + at.state_bytes);
+    normals = reinterpret_cast<Vector<Real, 4>*>(memory + at.normals);
     moments = reinterpret_cast<Real*>(memory + at.moments);
   }
+
+  __device__ Real* scratch_for(int round) const { return scratch + (round & 1) * scratch_size; }
 
   __device__ void take_tile(const Io<Real>& io, int tile) {
     first = tile * kTile;
@@ -92,13 +105,20 @@ struct Block {
 
   __device__ bool owns_chunk() const { return Spread == 1 || warp < warps; }
 
-  // Starts to load the warp's share of a filter's states.
-  __device__ void stage(const Rows<Real>& filter) const {
-    const bool dense = filter.width == M::kWidth && filter.row_stride == M::kWidth &&
-                       filter.template in_vectors<States::kVector>();
-    if (dense && (warp + 1) * kShare <= count)
-      return states.stage_dense(filter.data + int64_t{first} * M::kWidth, warp * kShare, kShare);
-    states.stage(filter, warp * kShare, kShare, [&](int row) { return particle(row); });
+  // A warp draws the first group of normals for one share of the rows.
+  __device__ void draw_ahead(const Stream& stream, int share, int round) const {
+    const int start = share * kShare;
+    constexpr int kAtOnce = 16 / sizeof(Real);
+    SCIFUSE_NO_UNROLL
+    for (int row = start; row < smaller(start + kShare, count); row += 32 * kAtOnce) {
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kAtOnce; ++k) {
+        const int own = row + 32 * k + lane_index();
+        Vector<Real, 4> four;
+        draw_normals<Real, uint32_t>(stream, first + own, 0, four.element);
+        normals[round * warps * kChunk + own] = four;
+      }
+    }
   }
 
   // The warp prepares every stride-th part. A barrier must follow.
@@ -110,44 +130,67 @@ struct Block {
     }
   }
 
-  // Moves particle source(row) of `from` on to `row` of `to`, and leaves prior(row) plus its
+  // Moves the states load(rows) on to those rows of `to`, and leaves prior(row) plus each one's
   // log-likelihood in `log_weights`.
-  template <class From, class To, class Source, class Prior>
-  __device__ void advance(const M& model, bool predict, const Stream& stream,
-                          const Rows<Real>* normals, const From& from, const To& to, Source source,
-                          Prior prior) const {
+  template <class Load, class To, class Prior>
+  __device__ void advance(const M& model, int round, bool predict, const Stream& stream,
+                          const Rows<Real>* given, Load load, const To& to, Prior prior) const {
     constexpr int kLanes = M::kLanes;
-    using Index = Pack<int, kLanes>;
-    int start = warp * kShare;
-    const int limit = start + kShare, end = smaller(limit, count);
+    const int limit = (warp + 1) * kShare, end = smaller(limit, count);
     SCIFUSE_NO_UNROLL
-    for (; start < end; start += 32 * kLanes) {
+    for (int start = warp * kShare; start < end; start += 32 * kLanes) {
       const Index row = Index::from([&](int k) { return start + 32 * k + lane_index(); });
       // In global memory there is no spare row to write, so those lanes do the last one's work.
       const Index own = Index::from(
           [&](int k) { return kInShared ? row.lane[k] : smaller(row.lane[k], count - 1); });
-      const Noise<Real, kLanes> noise{stream, normals,
-                                      Index::from([&](int k) { return first + own.lane[k]; }),
-                                      first + count - 1};
-      const auto state = from.load(Index::from([&](int k) { return source(own.lane[k]); }));
+      const Noise<Real, kLanes, Ahead> noise{
+          stream, given, Index::from([&](int k) { return first + own.lane[k]; }), first + count - 1,
+          normals + round * warps * kChunk + row.lane[0]};
+      const auto state = load(own);
       Pack<Real, kLanes> log_likelihood;
       if constexpr (kInShared) {
         RegisterState<Pack<Real, kLanes>, M::kWidth> next;
         log_likelihood = smc::advance(model, predict, M::kWidth, state, next, noise);
+        static_cast<void>(state[0]);  // a model that ignores a lazy state has yet to await it
         to.store(row, next);
       } else {
         auto next = to.load(own);
         log_likelihood = smc::advance(model, predict, to.width, state, next, noise);
       }
       SCIFUSE_UNROLL
-      for (int k = 0; k < kLanes; ++k) {
-        const Real posterior = prior(row.lane[k]) + log_likelihood.lane[k];
-        log_weights[row.lane[k]] = row.lane[k] < count ? posterior : -infinity<Real>();
+      for (int k = 0; k < kLanes; ++k)
+        log_weights[row.lane[k]] = prior(row.lane[k]) + log_likelihood.lane[k];
+    }
+    if (end < limit) {
+      SCIFUSE_NO_UNROLL
+      for (int row = warp * kShare + lane_index(); row < limit; row += 32) {
+        if (row >= count) log_weights[row] = -infinity<Real>();
       }
     }
-    SCIFUSE_NO_UNROLL
-    for (; start < limit; start += 32) log_weights[start + lane_index()] = -infinity<Real>();
     __syncwarp();
+  }
+
+  // Each lane's row takes particle source(row) of a filter.
+  template <class Source>
+  static __device__ auto gather(const Rows<Real>& filter, const Index& row, Source source) {
+    const auto particle = Index::from([&](int k) { return source(row.lane[k]); });
+    if constexpr (kInShared) {
+      return load_rows<M::kWidth>(filter, particle);
+    } else {
+      return filter.load(particle);
+    }
+  }
+
+  // Starts to load the warp's share of a filter's states.
+  __device__ void stage(const Rows<Real>& filter) const {
+    if (filter.template is_dense<M::kWidth>() && (warp + 1) * kShare <= count)
+      return states.stage(filter.data + int64_t{first} * M::kWidth, warp * kShare, kShare);
+    SCIFUSE_NO_UNROLL
+    for (int start = warp * kShare; start < smaller((warp + 1) * kShare, count);
+         start += 32 * M::kLanes) {
+      const auto row = Index::from([&](int k) { return start + 32 * k + lane_index(); });
+      states.store(row, gather(filter, row, [&](int own) { return particle(own); }));
+    }
   }
 
   // Copies the states from shared memory to the block's own rows of a filter's dense array.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "scifuse/smc/cuda/shape.h"
+#include "scifuse/smc/cuda/signal.cuh"
 #include "scifuse/smc/cuda/teams.cuh"
 
 #if __CUDA_ARCH__ >= 900
@@ -18,6 +19,11 @@ struct Cluster {
     SCIFUSE_CLUSTER_ASM("mov.u32 %0, %%clusterid.x;" : "=r"(index));
     return index;
   }
+  static __device__ uint32_t count() {
+    uint32_t count = gridDim.x;
+    SCIFUSE_CLUSTER_ASM("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+    return count;
+  }
   static __device__ int rank() {
     int rank = 0;
     SCIFUSE_CLUSTER_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -33,52 +39,58 @@ struct Cluster {
 
   template <class T>
   static __device__ T* in_block(T* shared, [[maybe_unused]] unsigned block) {
-    SCIFUSE_CLUSTER_ASM("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(block));
+    [[maybe_unused]] const uint32_t address = shared_address(shared);
+    SCIFUSE_CLUSTER_ASM(
+        "{.reg .b32 a; .reg .b64 b; mapa.shared::cluster.u32 a, %1, %2; cvt.u64.u32 b, a;"
+        "cvta.shared::cluster.u64 %0, b;}" : "=l"(shared) : "r"(address),
+        "r"(block));
     return shared;
+  }
+
+  // Row `index` of an array that has a tile in each block.
+  template <class T>
+  static __device__ T* in_tiles(T* shared, unsigned index, int pitch = 1) {
+    return in_block(shared + index % kTile * pitch, index / kTile);
   }
 };
 
 // Each block sends two sums to all the others, in rounds. Messages complete on the receiver's own
-// barrier, so neither side needs a fence across the device. No block may be two rounds ahead of
-// another.
+// barrier, so neither side needs a fence across the device. A block can be only one round
+// ahead of another, so two of everything are enough.
 struct Mailbox {
   WeightSum sums[2][2][kMaxClusterTiles];  // round, which, sender
-  uint64_t barrier;
+  Signal delivered[2];
 
   // By one thread, before a cluster barrier: shared memory may be written only once its block runs.
   __device__ void open() {
-    SCIFUSE_CLUSTER_ASM(
-        "mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(&barrier)) : "memory");
+    for (Signal& each : delivered) each.open(1);
     SCIFUSE_CLUSTER_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
   }
 
-  // By one thread, before each round.
-  __device__ void expect([[maybe_unused]] int blocks) {
-    SCIFUSE_CLUSTER_ASM(
-        "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
-        "r"(blocks * 2 * int{sizeof(WeightSum)}) : "memory");
-  }
-
   // By one warp.
-  __device__ void exchange(int blocks, int round, const WeightSum& first, const WeightSum& second) {
+  __device__ void exchange(int blocks, int turn, const WeightSum& first, const WeightSum& second) {
+    const int round = turn & 1;
     if (lane_index() < blocks) {
-      send(&sums[round][0][Cluster::rank()], first);
-      send(&sums[round][1][Cluster::rank()], second);
+      send(round, &sums[round][0][Cluster::rank()], first);
+      send(round, &sums[round][1][Cluster::rank()], second);
     }
-    SCIFUSE_CLUSTER_ASM(
-        "{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::
-            "r"(shared_address(&barrier)),
-        "r"(round) : "memory");
+    if (lane_index() == 0) {
+      SCIFUSE_CLUSTER_ASM(
+          "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(delivered[round].address()),
+          "r"(blocks * 2 * int{sizeof(WeightSum)}) : "memory");
+    }
+    delivered[round].wait(turn >> 1 & 1);
   }
 
  private:
-  __device__ void send([[maybe_unused]] WeightSum* place, [[maybe_unused]] const WeightSum& sum) {
+  __device__ void send([[maybe_unused]] int round, [[maybe_unused]] WeightSum* place,
+                       [[maybe_unused]] const WeightSum& sum) {
     SCIFUSE_CLUSTER_ASM(
         "{.reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, "
         "%1, %2;"
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [to], {%3, %4}, [done];}" ::
             "r"(shared_address(place)),
-        "r"(shared_address(&barrier)), "r"(lane_index()), "d"(sum.exponent),
+        "r"(delivered[round].address()), "r"(lane_index()), "d"(sum.exponent),
         "d"(sum.total) : "memory");
   }
 };

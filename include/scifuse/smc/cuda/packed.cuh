@@ -65,25 +65,15 @@ class PackedFilter {
   __device__ M model() const { return M(params_, scratch_); }
   __device__ bool leads() const { return exists && Team::rank() == 0; }
 
-  // The states arrive by the end of the next prepare(), or of await().
   __device__ void load() const {
     const auto from = Rows<Real>::of(io_.particles, io_, item);
-    const auto copy = [&]<int N>() {
-      SCIFUSE_NO_UNROLL
-      for (int k = 0; k < kItems; ++k) {
-        SCIFUSE_UNROLL
-        for (int d = 0; d < M::kWidth; d += N) {
-          const bool read = d < from.width;
-          copy_async<N * sizeof(Real)>(
-              states_.data + row(k) * States::kPitch + d,
-              from.at(min(particle(k), io_.num_particles - 1), read ? d : 0), read);
-        }
-      }
-    };
-    if (from.template in_vectors<States::kVector>()) {
-      copy.template operator()<States::kVector>();
-    } else {
-      copy.template operator()<1>();
+    using Index = Pack<int, M::kLanes>;
+    SCIFUSE_NO_UNROLL
+    for (int first = 0; first < kItems; first += M::kLanes) {
+      states_.store(Index::from([&](int k) { return row(first + k); }),
+                    load_rows<M::kWidth>(from, Index::from([&](int k) {
+                                           return min(particle(first + k), io_.num_particles - 1);
+                                         })));
     }
     const auto given = load_log_weights(given_log_weights(io_, item, 0), io_.log_weights.stride[0],
                                         io_.num_particles, particle(0));
@@ -95,7 +85,7 @@ class PackedFilter {
   __device__ void prepare(int64_t step, bool fresh) const {
     __syncwarp();
     prepare_all<M, Team>(params_, io_.batch, {item, step, fresh}, scratch_);
-    WarpTeam::await();
+    __syncwarp();
   }
 
   // Each particle follows its ancestor, whose log-weight is prior(its own old one).
@@ -132,18 +122,16 @@ class PackedFilter {
     Vector<Real, kItems> log_weights;
     SCIFUSE_UNROLL
     for (int k = 0; k < kItems; ++k) log_weights.element[k] = log_weights_[row(k)];
-    const TileScale<Real> scale(
-        reduce(peak_of(log_weights), [](Real a, Real b) { return fmax(a, b); }));
-    Real own_squares;
-    Cumulative cumulative = accumulate(scale, log_weights, own_squares);
-    const double through =
-        scan(cumulative.at[kItems], 0.0, [](double a, double b) { return a + b; });
-    cumulative.add(through - cumulative.at[kItems]);
+    const TileScale<Real> scale(reduce_lanes(peak_of(log_weights), Team::size(),
+                                             [](Real a, Real b) { return fmax(a, b); }));
+    Real all_squares;
+    Cumulative cumulative = accumulate(scale, log_weights, squares, all_squares, Team::size());
+    const double own = cumulative.own_total(),
+                 through = scan(own, 0.0, [](double a, double b) { return a + b; });
+    cumulative.start_from(through - own);
     const double total = __shfl_sync(kFullWarp, through, Team::size() - 1, Team::size());
-    return {scale,
-            cumulative,
-            {scale.exponent, total},
-            sum_of_squares(scale.exponent, squares ? add_up(own_squares) : 0)};
+    return {
+        scale, cumulative, {scale.exponent, total}, sum_of_squares(scale.exponent, all_squares)};
   }
 
   // Sets each slot's ancestor: itself, unless `resample`.
@@ -153,8 +141,11 @@ class PackedFilter {
     __syncwarp();
     if (resample) {
       const TileSlots slots = Positions(weighed.sum, io_.num_particles, offset).of_only_tile();
-      mark_offspring([&](int slot) -> int& { return marks_[row_of(slot)]; }, 0, slots.end, slots,
-                     weighed.cumulative, particle(0));
+      mark_offspring(
+          [&](int slot, int particle, bool wanted) {
+            if (wanted) marks_[row_of(slot)] = particle;
+          },
+          0, slots.end, slots, weighed.cumulative, particle(0));
     }
     __syncwarp();
     int latest[kItems];
@@ -176,7 +167,8 @@ class PackedFilter {
       weight[k] = weighed.scale.weight(log_weights_[row(k)]);
       if (log_weights_[row(k)] == weighed.scale.peak) heaviest = particle(k);
     }
-    heaviest = reduce(heaviest, [](int a, int b) { return min(a, b); }) % kChunk;
+    heaviest =
+        reduce_lanes(heaviest, Team::size(), [](int a, int b) { return min(a, b); }) % kChunk;
     SCIFUSE_NO_UNROLL
     for (int d = 0; d < io_.state_size; ++d) {
       const Real centre = states_.data[row_of(heaviest) * States::kPitch + d];
@@ -229,17 +221,7 @@ class PackedFilter {
     for (int k = 0; k < kItems; ++k) marks_[row(k)] = particle(k);
   }
 
-  // In the order of warp_sum(), so that the other paths get the same bits.
-  template <class T, class Combine>
-  static __device__ T reduce(T x, Combine combine) {
-    SCIFUSE_NO_UNROLL
-    for (unsigned step = blockDim.x / 2; step > 0; step /= 2)
-      x = combine(x, __shfl_xor_sync(kFullWarp, x, step));
-    return x;
-  }
-  static __device__ Real add_up(Real x) {
-    return reduce(x, [](Real a, Real b) { return a + b; });
-  }
+  static __device__ Real add_up(Real x) { return warp_sum(x, Team::size()); }
 
   template <class T, class Combine>
   static __device__ T scan(T x, T neutral, Combine combine) {
@@ -300,7 +282,7 @@ __global__ void __launch_bounds__(32, kPackedBlocks)
   Stream stream = io.stream(item);
   --stream.time;
   bool alive = filter.exists;
-  WarpTeam::await();
+  __syncwarp();
   for (int step = -1;;) {
     const auto weighed = filter.weigh(io.needs_squares);
     if (alive && filter.leads()) {

@@ -85,9 +85,9 @@ __global__ void __launch_bounds__(kTileThreads, 1024 / kTileThreads)
 
   if (io.out_log_weights)
     write_striped(io.out_log_weights + out, count, [&](int) { return io.equal_log_weight; });
-  pull_ancestors(io.resampling.scheme, weights, marks, first, count, [&] {
-    search_ancestors<Real>(io, item, io.stream(item), weights, work.residuals(io, place), marks,
-                           first, count);
+  const Window window{marks, first, count, owner_of(weights.slots, weights.tiles(), first)};
+  pull_ancestors(io.resampling.scheme, weights, window, [&] {
+    draw_ancestors<Real>(io, item, io.stream(item), weights, work.residuals(io, place), window);
   });
   const auto ancestor = [&](int row) { return marks[row]; };
   if (io.ancestors) write_striped(io.ancestors + out, count, ancestor);

@@ -16,6 +16,14 @@ __device__ Vector<T, kItems>& own_items(T* array) {
   return reinterpret_cast<Vector<T, kItems>*>(array)[threadIdx.x];
 }
 
+template <int N = kItems, class T>
+__device__ Vector<T, N> splat(T value) {
+  Vector<T, N> all;
+  SCIFUSE_UNROLL
+  for (T& each : all.element) each = value;
+  return all;
+}
+
 // Rows in global memory.
 template <class Real>
 struct Rows {
@@ -24,9 +32,12 @@ struct Rows {
   int64_t stride;
   int width;
 
+  static __device__ Rows from(int64_t offset, const Strided& array, const Io<Real>& io) {
+    return {static_cast<Real*>(const_cast<void*>(array.data)) + offset, array.stride[0],
+            array.stride[1], io.state_size};
+  }
   static __device__ Rows of(const Strided& array, const Io<Real>& io, uint32_t item) {
-    return {const_cast<Real*>(array.at<Real>(io.batch, item)), array.stride[0], array.stride[1],
-            io.state_size};
+    return from(array.offset(io.batch, item), array, io);
   }
   static __device__ Rows dense(Real* data, int width) { return {data, width, 1, width}; }
 
@@ -40,6 +51,12 @@ struct Rows {
     const auto bits =
         static_cast<uint32_t>(reinterpret_cast<uint64_t>(data) / sizeof(Real) | row_stride | width);
     return stride == 1 && bits % N == 0;
+  }
+
+  template <int Width>
+  __device__ bool is_dense() const {
+    return width == Width && row_stride == Width &&
+           in_vectors<smaller<int>(Width, 16 / sizeof(Real))>();
   }
 
   // The state of each lane's particle, left where it is.
@@ -81,39 +98,14 @@ struct SharedRows {
 
   Real* data;
 
-  // A warp starts to fill `count` rows from `first`, each from row source(row) of `from`.
-  template <class Source>
-  __device__ void stage(const Rows<Real>& from, int first, int count, Source source) const {
-    const auto copy = [&]<int N>() {
-      constexpr unsigned kPieces = Width / N, kStep = 32 / kPieces;
-      const unsigned d = lane_index() % kPieces * N, own = first + lane_index() / kPieces;
-      const bool read = d < from.width;
-      const Real* column = from.data + (read ? d * (N > 1 ? 1 : from.stride) : 0);
-      SCIFUSE_NO_UNROLL
-      for (unsigned row = own; row < first + count; row += 4 * kStep) {
-        SCIFUSE_UNROLL
-        for (unsigned k = 0; k < 4 * kStep; k += kStep) {
-          copy_async<N * sizeof(Real)>(
-              data + (row + k) * kPitch + d,
-              column + static_cast<uint32_t>(source(row + k)) * from.row_stride, read);
-        }
-      }
-    };
-    if (from.template in_vectors<kVector>()) return copy.template operator()<kVector>();
-    copy.template operator()<1>();
-  }
-
-  // The same from dense, aligned rows of `Width`, which need no arithmetic for each.
-  __device__ void stage_dense(const Real* from, int first, int count) const {
+  // A warp starts to fill `count` rows from `first`, from dense and aligned ones.
+  __device__ void stage(const Real* from, int first, int count) const {
     constexpr unsigned kPieces = Width / kVector, kStep = 32 / kPieces;
-    const unsigned d = lane_index() % kPieces * kVector;
-    SCIFUSE_NO_UNROLL
-    for (unsigned row = first + lane_index() / kPieces; row < first + count; row += 4 * kStep) {
-      SCIFUSE_UNROLL
-      for (unsigned k = 0; k < 4 * kStep; k += kStep)
-        copy_async<kVector * sizeof(Real)>(data + row * kPitch + d + k * kPitch,
-                                           from + row * Width + d + k * Width);
-    }
+    const unsigned d = lane_index() % kPieces * kVector, row = first + lane_index() / kPieces;
+    SCIFUSE_UNROLL
+    for (unsigned k = 0; k < count; k += kStep)
+      copy_async<kVector * sizeof(Real)>(data + row * kPitch + d + k * kPitch,
+                                         from + row * Width + d + k * Width);
   }
 
   template <int N>
@@ -151,6 +143,45 @@ struct SharedRows {
     }
   }
 };
+
+// A state that is loaded only when the model first reads it, so that it takes no registers, and may
+// still be on its way, while the noise is drawn.
+template <class Load>
+struct LazyState {
+  using State = decltype((*static_cast<Load*>(nullptr))());
+  using Number = typename State::Number;
+
+  __device__ explicit LazyState(Load load) : load_(load) {}
+
+  __device__ const Number& operator[](int d) const {
+    if (!loaded_) state_ = load_();
+    loaded_ = true;
+    return state_[d];
+  }
+
+ private:
+  Load load_;
+  mutable State state_;
+  mutable bool loaded_ = false;
+};
+
+// Each lane's row of `from`, in registers and padded with zeros to `Width`.
+template <int Width, class Real, int Lanes>
+__device__ auto load_rows(const Rows<Real>& from, const Pack<int, Lanes>& row) {
+  if (from.template is_dense<Width>()) {
+    return SharedRows<Real, Width>::template load_from<Lanes>(
+        [&](int k) { return from.data + int64_t{row.lane[k]} * Width; });
+  }
+  RegisterState<Pack<Real, Lanes>, Width> state;
+  SCIFUSE_UNROLL
+  for (int k = 0; k < Lanes; ++k) {
+    const Real* next = from.at(row.lane[k], 0);
+    SCIFUSE_UNROLL
+    for (int d = 0; d < Width; ++d, next += from.stride)
+      state.component[d].lane[k] = d < from.width ? *next : 0;
+  }
+  return state;
+}
 
 // A warp writes those of the dense rows [chunk, chunk + kChunk) of `to` that lie in [begin, end),
 // each from row source(row) of `from`, which must exist for all of them. `Width` is the row size to

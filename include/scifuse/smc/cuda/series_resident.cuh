@@ -2,7 +2,8 @@
 // resamples systematically. A block owns one tile. At each step its workers mark their offspring's
 // slots, in whichever block has them; after a barrier they gather from one buffer of states and
 // predict into the other. Meanwhile the clerk keeps the ledger and prepares the step after, in the
-// second of two scratches.
+// second of two scratches. A narrow model is never spread: its second half of warps draw the noise
+// of the step after, in the second of two buffers.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -12,22 +13,6 @@
 
 namespace scifuse::smc::cuda {
 
-// A filter's states, whichever block holds them.
-template <class States>
-struct ClusterRows {
-  States own;
-  bool alone;
-
-  template <int Lanes>
-  __device__ auto load(const Pack<int, Lanes>& particle) const {
-    if (alone) return own.load(particle);
-    return own.template load_from<Lanes>([&](int k) {
-      const unsigned index = particle.lane[k];
-      return Cluster::in_block(own.data + index % kTile * own.kPitch, index / kTile);
-    });
-  }
-};
-
 template <Model M, int Spread>
 class ResidentSeries {
  public:
@@ -36,9 +21,8 @@ class ResidentSeries {
   struct Shared {
     Desk<Real> desk;
     TileMoments moments[M::kWidth];
-    Real shift;
+    Signal summed;
     int heaviest;
-    bool resample;
   };
 
   __device__ ResidentSeries(const SeriesIo<Real>& io, const typename M::Params& params,
@@ -47,18 +31,22 @@ class ResidentSeries {
         params_(params),
         item_(item),
         shared_(shared),
-        block_(params, kResidentSeries, worker_threads()) {
+        block_(params, kResidentSeries, threads_before_clerk() / (kAhead ? 2 : 1)) {
     block_.take_tile(io, Cluster::rank());
   }
 
   __device__ void run() {
-    shared_.desk.open(io_.num_tiles, block_.warps);
+    shared_.desk.open(io_.num_tiles, block_.warps, block_.workers);
+    if (BlockTeam::rank() == 0) shared_.summed.open(32 * block_.warps);
+    __syncthreads();
     await_previous_kernel();
     if (!alone()) Cluster::wait();
-    if (block_.warp == worker_threads() / 32) {
-      serve();
-    } else {
+    if (32 * block_.warp < block_.workers) {
       work();
+    } else if (kAhead && 32 * block_.warp < threads_before_clerk()) {
+      draw();
+    } else {
+      serve();
     }
     // Another block may still be reading this one's moments.
     if (alone()) return;
@@ -67,12 +55,13 @@ class ResidentSeries {
   }
 
  private:
+  static constexpr bool kAhead = draws_ahead<M>(Spread), kSpreads = Spread > 1 && !kAhead;
+  using Tile = Block<M, kSpreads ? 2 : 1, kAhead>;
+
+  __device__ int tile() const { return static_cast<unsigned>(block_.first) / kTile; }
   __device__ bool alone() const { return io_.num_tiles == 1; }
   __device__ Summary<Real> summary() const {
     return {&shared_.heaviest, block_.moments, io_.state_size, block_.warps};
-  }
-  __device__ Real* scratch(int step) const {
-    return block_.scratch + (step & 1) * M::scratch_size(params_);
   }
 
   __device__ void work() {
@@ -82,40 +71,43 @@ class ResidentSeries {
     Stream stream = uniform_stream(io_, item_);
     await_copies();
     for (int step = -1;; ++stream.time) {
-      const Cumulative cumulative = weigh(io_.mean && step >= 0);
-      const TileSlots slots = shared_.desk.slots[static_cast<unsigned>(block_.first) / kTile];
-      if (slots.begin < 0) {
-        const int first = block_.first + chunk_start();
-        return io_.template write_failure<WarpTeam>(item_, step, first,
-                                                    min(first + kChunk, io_.num_particles));
+      const int round = (step + 1) & 1;
+      const bool last = step + 1 == io_.steps;
+      Cumulative cumulative;
+      if (block_.owns_chunk()) {
+        cumulative = weigh(round, io_.mean && step >= 0);
+      } else {
+        shared_.desk.stand_by(round, block_.workers);
       }
-      const bool resample = shared_.resample;
+      const auto [slots, totals] = shared_.desk.placing(io_, round, tile(), io_.needs_squares);
+      if (__any_sync(kFullWarp, slots.begin < 0)) {
+        const int first = block_.first + chunk_start();
+        return io_.template write_failure<WarpTeam>(
+            item_, step, first, block_.owns_chunk() ? min(first + kChunk, io_.num_particles) : 0);
+      }
+      const bool resample =
+          __any_sync(kFullWarp, !last && io_.resamples(step, totals.sum, totals.second));
       mark(resample, slots, cumulative);
-      if (++step == io_.steps) break;
-      advance(step, resample, stream);
+      if (last) break;
+      if (block_.owns_chunk()) inherit(resample, io_.shift(step, totals.sum));
+      advance(++step, stream);
     }
     if (block_.owns_chunk()) write_out(io_.out_particles, io_.out_log_weights, item_);
   }
 
-  __device__ Cumulative weigh(bool summarise) const {
-    TileReduction<Real>& reduction = shared_.desk.reduction;
-    const bool owner = block_.owns_chunk();
-    Vector<Real, kItems> log_weights{};
-    if (owner) {
-      own_items(block_.marks) = {};
-      if (summarise) summary().reset();
-      reduction.offer_peak(log_weights = own_items(block_.log_weights));
-    }
-    sync_workers();
-    const TileScale<Real> scale = reduction.scale();
-    Cumulative cumulative =
-        owner ? reduction.offer_sum(scale, log_weights, io_.needs_squares) : Cumulative{};
-    if (owner && summarise) summary().nominate(scale, log_weights);
-    sync_all();
-    if (owner && summarise)
-      summary().template sum<smaller(M::kWidth, 4)>(scale, block_.log_weights, block_.states);
-    reduction.finish(cumulative);
-    sync_all();
+  __device__ Cumulative weigh(int round, bool summarise) const {
+    own_items(block_.marks) = {};
+    if (summarise) summary().reset();
+    const auto log_weights = own_items(block_.log_weights);
+    TileScale<Real> scale(0);
+    const Cumulative cumulative = shared_.desk.weigh(
+        round, block_.workers, log_weights, io_.needs_squares, [&](const TileScale<Real>& found) {
+          scale = found;
+          if (summarise) summary().nominate(scale, log_weights);
+        });
+    if (!summarise) return cumulative;
+    summary().template sum<M::kWidth>(scale, block_.log_weights, block_.states);
+    shared_.summed.arrive();
     return cumulative;
   }
 
@@ -126,30 +118,46 @@ class ResidentSeries {
                        block_.first + BlockTeam::rank() * kItems);
     };
     if (alone()) {
-      mark_with([&](int slot) -> int& { return block_.marks[slot]; });
-      return sync_workers();
+      mark_with(marks_from(block_.marks, 0));
+      return sync_workers(block_.workers);
     }
-    mark_with([&](unsigned slot) -> int& {
-      return *Cluster::in_block(block_.marks + slot % kTile, slot / kTile);
+    mark_with([&](int slot, int particle, bool wanted) {
+      int* const mark = Cluster::in_tiles(block_.marks, slot);
+      if (wanted) *mark = particle;
     });
     Cluster::arrive();
     Cluster::wait();
   }
 
-  __device__ void advance(int step, bool resample, const Stream& stream) {
-    if (block_.owns_chunk() && resample) fill_gaps(block_.marks + chunk_start());
-    if (block_.owns_chunk() && !resample) keep_particles(block_.marks, block_.first, block_.count);
-    if (Spread > 1) sync_workers();
-    const Real shift = shared_.shift;
+  // Leaves each slot's ancestor among the marks, and its prior among the log-weights.
+  __device__ void inherit(bool resample, Real shift) const {
+    if (resample) {
+      own_items(block_.log_weights) = splat(io_.equal_log_weight);
+      return fill_gaps(block_.marks + chunk_start());
+    }
+    auto lowered = own_items(block_.log_weights);
+    SCIFUSE_UNROLL
+    for (Real& log_weight : lowered.element) log_weight -= shift;
+    own_items(block_.log_weights) = lowered;
+    keep_particles(block_.marks, block_.first, block_.count);
+  }
+
+  __device__ void advance(int step, const Stream& stream) {
+    if (kSpreads) sync_workers(block_.workers);
     const auto ancestor = [&](int row) { return block_.marks[row]; };
-    const ClusterRows<typename Block<M>::States> previous{block_.states, alone()};
+    const auto previous = block_.states;
     block_.states = block_.other_states;
-    block_.other_states = previous.own;
-    block_.advance(M(params_, scratch(step)), io_.predict || step > 0, stream, nullptr, previous,
-                   block_.states, ancestor, [&](int row) {
-                     return resample ? io_.equal_log_weight : block_.log_weights[row] - shift;
-                   });
-    if (Spread > 1) sync_workers();
+    block_.other_states = previous;
+    const auto load = [&](const typename Tile::Index& row) {
+      const auto particle = row.from([&](int k) { return ancestor(row.lane[k]); });
+      if (alone()) return previous.load(particle);
+      return previous.template load_from<M::kLanes>([&](int k) {
+        return Cluster::in_tiles(previous.data, particle.lane[k], previous.kPitch);
+      });
+    };
+    block_.advance(M(params_, block_.scratch_for(step)), step & 1, io_.predict || step > 0, stream,
+                   nullptr, load, block_.states, [&](int row) { return block_.log_weights[row]; });
+    if (kSpreads) sync_workers(block_.workers);
     if (!io_.all_particles || !block_.owns_chunk()) return;
     write_out(io_.all_particles, io_.all_log_weights, io_.row(item_, step));
     write_striped(io_.all_ancestors + io_.row(item_, step) * io_.num_particles + block_.first,
@@ -160,6 +168,20 @@ class ResidentSeries {
   __device__ void write_out(Real* particles, Real* log_weights, int64_t row) const {
     block_.write_states(particles + row * io_.num_particles * io_.state_size, io_.state_size);
     block_.write_log_weights(log_weights + row * io_.num_particles);
+  }
+
+  __device__ void draw() const {
+    Stream stream = uniform_stream(io_, item_);
+    for (int step = 0;; ++step, ++stream.time) {
+      if (step < io_.steps) block_.draw_ahead(stream, block_.warp - block_.warps, step & 1);
+      shared_.desk.await_sums(step & 1);
+      if (shared_.desk.placing(io_, step & 1, tile(), false).slots.begin < 0) return;
+      if (!alone()) {
+        Cluster::arrive_without_fence();
+        Cluster::wait();
+      }
+      if (step == io_.steps) return;
+    }
   }
 
   // Lane l draws for, and keeps the weighing of, every 32nd step, so that the slow parts run side
@@ -175,30 +197,24 @@ class ResidentSeries {
       const int turn = (step + 1) & 31, round = turn & 1;
       const bool last = step + 1 == io_.steps;
       if (keeps_ledger && step >= 0) {
-        const WeightSum constant = M(params_, scratch(step)).constant();
+        const WeightSum constant = M(params_, block_.scratch_for(step)).constant();
         if (lane_index() == turn) kept.constant = constant;
       }
       if (!last)
         prepare_all<M, WarpTeam>(params_, io_.batch, {item_, io_.first_step + step + 1, step < 1},
-                                 scratch(step + 1));
+                                 block_.scratch_for(step + 1));
       if (turn == 0) {
         Stream stream = io_.stream(item_);
         stream.time += step + lane_index();
         offsets = io_.resampling.offset(io_.batch, item_, stream);
       }
-      const double offset = from_lane(offsets, turn);
+      if (lane_index() == turn) desk.offset[round] = offsets;
 
-      sync_all();
-      WeightSum squares = io_.needs_squares ? desk.reduction.squares() : WeightSum{};
-      const WeightSum sum = desk.place(io_, offset, round, squares);
-      if (io_.needs_squares) squares = desk.total_of_second(io_, round, squares);
-      if (lane_index() == 0) {
-        shared_.resample = !last && io_.resamples(step, sum, squares);
-        shared_.shift = io_.shift(step, sum);
-      }
-      sync_all();
-
-      if (sum.usable()) share_moments(step, round, sum, last);
+      desk.await_sums(round);
+      const auto [sum, squares] =
+          desk.place(io_, turn, io_.needs_squares ? desk.reduction[round].squares() : WeightSum{},
+                     io_.needs_squares);
+      if (sum.usable()) share_moments(step, round, sum);
       if (lane_index() == turn) kept = {sum, squares, kept.constant};
       const bool ends = last || !sum.usable();
       if (keeps_ledger && (ends || turn == 31))
@@ -208,22 +224,22 @@ class ResidentSeries {
   }
 
   // In a cluster this is also the clerk's part in the barrier after the marks.
-  __device__ void share_moments(int step, int round, const WeightSum& sum, bool last) const {
+  __device__ void share_moments(int step, int round, const WeightSum& sum) const {
     const int size = io_.mean && step >= 0 ? io_.state_size : 0, d = lane_index();
+    if (size > 0) shared_.summed.wait(step & 1);
     if (alone()) {
       if (d < size) io_.write_moments(item_, step, d, moments_of_only_tile(sum, summary().of(d)));
       return;
     }
     if (d < size) shared_.moments[d] = summary().of(d);
-    if (d == 0 && !last) shared_.desk.mailbox.expect(io_.num_tiles);
     __syncwarp();
     Cluster::arrive();
     Cluster::wait();
     // The last blocks take them, since the first keeps the ledger.
-    for (int own = io_.num_tiles - 1 - block_.first / kTile; own < size; own += io_.num_tiles) {
+    for (int own = io_.num_tiles - 1 - tile(); own < size; own += io_.num_tiles) {
       const Moments merged = merge_moments<WarpTeam>(
           sum, shared_.desk.mailbox.sums[round][0], io_.num_tiles,
-          [&](int tile) { return *Cluster::in_block(shared_.moments + own, tile); });
+          [&](int block) { return *Cluster::in_block(shared_.moments + own, block); });
       if (d == 0) io_.write_moments(item_, step, own, merged);
     }
   }
@@ -232,7 +248,7 @@ class ResidentSeries {
   const typename M::Params& params_;
   uint32_t item_;
   Shared& shared_;
-  Block<M, Spread> block_;
+  Tile block_;
 };
 
 template <Model M, int Spread>

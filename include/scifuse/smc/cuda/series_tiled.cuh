@@ -50,7 +50,7 @@ template <Model M>
 class TiledSeries {
  public:
   using Real = typename M::Real;
-  static constexpr int kFewTiles = 32;
+  static constexpr int kFewTiles = 32, kTurnsAhead = 16;
 
   struct Shared {
     TileReduction<Real> reduction;
@@ -60,6 +60,7 @@ class TiledSeries {
     WeightSum constant;
     double offset;
     int heaviest;
+    int owners[kTurnsAhead];
   };
 
   __device__ TiledSeries(const SeriesIo<Real>& io, const typename M::Params& params,
@@ -80,14 +81,13 @@ class TiledSeries {
     for (int step = -1;; ++step, ++stream_.time) {
       set_ ^= 1;
       SCIFUSE_NO_UNROLL
-      for (int k = crew_.rank; k < io_.num_tiles; k += crew_.size) {
-        // Back and forth, so that a large filter starts on the tiles that are still in the cache.
-        const int tile = step & 1 ? io_.num_tiles - 1 - k : k;
+      for (int turn = 0, k = crew_.rank; k < io_.num_tiles; ++turn, k += crew_.size) {
+        const int tile = tile_at(step, k);
         block_.take_tile(io_, tile);
         if (step < 0) {
           enter_tile();
         } else {
-          advance_tile(step);
+          advance_tile(step, resample_ ? look_ahead(step, turn, k) : 0);
         }
         weigh_tile(step, tile);
       }
@@ -146,13 +146,40 @@ class TiledSeries {
     }
   }
 
-  __device__ void advance_tile(int step) {
+  // Back and forth, so that a large filter starts on the tiles that are still in the cache.
+  __device__ int tile_at(int step, int k) const { return step & 1 ? io_.num_tiles - 1 - k : k; }
+
+  // Returns the tile that owns this turn's first slot. The search is a chain of slow loads, so the
+  // warps do it for several turns at once, and what the next needs can then be fetched early.
+  __device__ int look_ahead(int step, int turn, int k) const {
+    const Weights before = weights(set_ ^ 1);
+    const int entry = turn % kTurnsAhead;
+    if (entry == 0) {
+      SCIFUSE_NO_UNROLL
+      for (int e = block_.warp; e < kTurnsAhead && k + e * crew_.size < io_.num_tiles;
+           e += warp_count()) {
+        const int owner =
+            owner_of(before.slots, io_.num_tiles, tile_at(step, k + e * crew_.size) * kTile);
+        if (lane_index() == 0) shared_.owners[e] = owner;
+      }
+      __syncthreads();
+    }
+    if (block_.warp == 1 && entry + 1 < kTurnsAhead && k + crew_.size < io_.num_tiles) {
+      const int next = shared_.owners[entry + 1];
+      prefetch_range(before.cumulative + next * kTile, kTile * sizeof(double));
+      if (!few_tiles())
+        prefetch_to_l1(before.slots + min(next + lane_index() % 8, io_.num_tiles - 1));
+    }
+    return shared_.owners[entry];
+  }
+
+  __device__ void advance_tile(int step, int owner) {
     const int first = block_.first, count = block_.count, D = io_.state_size;
     if (resample_) {
-      pull_ancestors(io_.resampling.scheme, weights(set_ ^ 1), block_.marks, first, count, [&] {
+      const Window window{block_.marks, first, count, owner};
+      pull_ancestors(io_.resampling.scheme, weights(set_ ^ 1), window, [&] {
         const Stream before{stream_.key, stream_.time - 1, stream_.filter};
-        search_ancestors<Real>(io_, item_, before, weights(set_ ^ 1), residuals(), block_.marks,
-                               first, count);
+        draw_ancestors<Real>(io_, item_, before, weights(set_ ^ 1), residuals(), window);
       });
     } else {
       own_items(block_.log_weights) =
@@ -169,15 +196,12 @@ class TiledSeries {
     };
     const M model(params_, scratch());
     const bool predict = io_.predict || step > 0;
+    const auto load = [&](const auto& row) { return block_.gather(from, row, ancestor); };
     if constexpr (kInShared) {
-      block_.states.stage(from, block_.warp * kChunk, kChunk, ancestor);
-      WarpTeam::await();
-      block_.advance(
-          model, predict, stream_, nullptr, block_.states, block_.states,
-          [](int row) { return row; }, prior);
+      block_.advance(model, 0, predict, stream_, nullptr, load, block_.states, prior);
       block_.write_states(states_after(step), D);
     } else {
-      block_.advance(model, predict, stream_, nullptr, from, own_rows(states_after(step)), ancestor,
+      block_.advance(model, 0, predict, stream_, nullptr, load, own_rows(states_after(step)),
                      prior);
     }
     if (!io_.all_particles) return;
@@ -212,9 +236,9 @@ class TiledSeries {
     if (!summarise) return;
     const TileScale<Real> scale = shared_.reduction.scale();
     if constexpr (kInShared) {
-      summary().template sum<smaller(M::kWidth, 4)>(scale, block_.log_weights, block_.states);
+      summary().template sum<M::kWidth>(scale, block_.log_weights, block_.states);
     } else {
-      summary().template sum<4>(scale, block_.log_weights, own_rows(states_after(step)));
+      summary().template sum<0>(scale, block_.log_weights, own_rows(states_after(step)));
     }
     __syncthreads();
     SCIFUSE_NO_UNROLL

@@ -39,7 +39,7 @@ struct Holding {
 };
 
 // The step resamples twice a tile of slots at a time, so that an average tile needs one round.
-inline constexpr Holding kStep{2, 1, 1, 32, 6};
+inline constexpr Holding kStep{2, 1, 2, 32, 5};
 inline constexpr Holding kResidentSeries{1, 2, 2, 32, 5};
 inline constexpr Holding kTiledSeries{1, 1, 1, 0, 4};
 
@@ -59,19 +59,32 @@ SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(Holding holding, int spre
                                                        : 4;
 }
 
+template <class M>
+inline constexpr bool kNarrow = M::kWidth > 0 && M::kWidth * sizeof(typename M::Real) <= 32;
+
+// A narrow model gets twice the warps only where latency is all that counts. Each particle's first
+// four normals are then drawn ahead of their use.
+template <class M>
+SCIFUSE_INLINE constexpr bool draws_ahead(int spread) {
+  return spread > 1 && kNarrow<M>;
+}
+
 // Byte offsets. A model of run-time size keeps its states and scratch in global memory.
 template <class M>
 struct SharedLayout {
   using Real = typename M::Real;
-  int marks, log_weights, states, state_bytes, moments;
+  int marks, log_weights, states, state_bytes, normals, moments;
 
   // `threads` are those that have particles.
-  SCIFUSE_INLINE SharedLayout(const typename M::Params& params, Holding holding, int threads)
+  SCIFUSE_INLINE SharedLayout(const typename M::Params& params, Holding holding, int threads,
+                              bool ahead = false)
       : marks(M::kWidth > 0 ? holding.scratches * M::scratch_size(params) * int{sizeof(Real)} : 0),
         log_weights(marks + threads * kItems * holding.marks * int{sizeof(int)}),
         states(log_weights + threads * kItems * int{sizeof(Real)}),
         state_bytes(threads * kItems * shared_pitch<Real>(M::kWidth) * int{sizeof(Real)}),
-        moments(states + holding.states * state_bytes) {}
+        normals(states + holding.states * state_bytes),
+        moments(normals + (ahead ? holding.states * threads * kItems * 4 * int{sizeof(Real)} : 0)) {
+  }
 
   // `summarised` is the number of components whose moments are wanted.
   SCIFUSE_INLINE int bytes(int threads, int summarised) const {
@@ -82,8 +95,6 @@ struct SharedLayout {
 // Filters of up to this many particles share warps (packed.cuh), if their states are narrow.
 inline constexpr int kMostPackedParticles = kChunk / 2;
 inline constexpr int kPackedBlocks = 16;  // to a multiprocessor, which leaves 128 registers
-template <class M>
-inline constexpr bool kPacks = M::kWidth > 0 && M::kWidth * sizeof(typename M::Real) <= 32;
 
 struct PackedShape {
   int lanes = 2;  // of each filter

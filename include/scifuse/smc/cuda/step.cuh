@@ -5,7 +5,8 @@
 // leave one block with all the work, so a tile's own block stops at the end of the span after the
 // one it starts in, and each span's helper covers what reaches it from further back.
 //
-// Outside a cluster, a block takes one tile after another, and prepares only what has changed.
+// A block takes one tile after another. Its clerk stays a tile ahead: it finds the next, fetches it
+// to the L2 cache, and prepares what has changed in the second of two scratches.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -19,93 +20,200 @@ class Step {
  public:
   using Real = typename M::Real;
 
+  struct Task {
+    int64_t particles, normals;  // the filter's offsets
+    const Real* log_weights;     // the tile's
+    int64_t first_slot;
+    int tile;  // negative if there is no more to do
+    int span;  // a helper's
+    uint32_t place;
+    uint32_t stream;
+  };
+
+  struct Shared {
+    Desk<Real> desk;
+    TileReduction<Real> prior[2];
+    Task tasks[4];  // the workers may be finishing one as the clerk posts the next but one
+  };
+
   __device__ Step(const StepIo<Real>& io, const typename M::Params& params,
-                  const Workspace<Real>& work, StepPass pass, Desk<Real>& desk,
-                  TileReduction<Real>& prior)
+                  const Workspace<Real>& work, StepPass pass, Shared& shared)
       : io_(io),
         params_(params),
         work_(work),
         pass_(pass),
-        desk_(desk),
-        prior_(prior),
-        block_(params, kStep, worker_threads()) {}
+        shared_(shared),
+        block_(params, kStep, threads_before_clerk()) {}
 
   __device__ void run() {
-    desk_.open(pass_ == StepPass::whole ? io_.num_tiles : 1, block_.warps);
-    prior_.open(block_.warps);
-    SCIFUSE_NO_UNROLL
-    for (unsigned task = Cluster::index();; sync_all()) {
-      if (find_tile(task)) {
-        run_tile(place_ != prepared_);
-        prepared_ = place_;
-      }
-      task += gridDim.x;
-      if (task >= io_.launch_tasks || (pass_ == StepPass::whole && io_.num_tiles > 1)) return;
+    const int workers = block_.workers / 32;
+    const bool clerk = block_.warp == workers;
+    shared_.desk.open(in_cluster() ? io_.num_tiles : 1, block_.warps, block_.workers);
+    for (auto& each : shared_.prior) each.open(block_.warps);
+    const Task first = find_task();
+    if (!take(first)) return;
+    if (clerk) post(0, first);
+
+    if (io_.key_array) await_inputs();
+    stream_ = uniform_stream(io_, item(first));
+    if constexpr (kAhead) {
+      if (!clerk && !io_.normals.data) block_.draw_ahead(stream_, block_.warp, 0);
+    }
+    await_inputs();
+    if (clerk) {
+      prefetch(first, !kStages);
+    } else {
+      load(first);
+    }
+    // The clerk takes the first part alone, and the last workers take the rest.
+    if constexpr (kInShared) {
+      block_.prepare(params_, io_.batch, {item(first), 0, true}, workers - block_.warp,
+                     clerk ? 1 << 20 : workers);
+    }
+    __syncthreads();
+    if (in_cluster()) Cluster::wait();
+    if (clerk) return serve();
+    for (int turn = 0;;) {
+      work(turn);
+      if (kAhead || !take(task(++turn))) return;
+      sync_workers(block_.workers);
+      load(task(turn));
     }
   }
 
  private:
-  static constexpr bool kInShared = Block<M>::kInShared;
+  static constexpr bool kInShared = Block<M>::kInShared, kAhead = draws_ahead<M>(Spread);
+  // Wide states come straight from global memory, since warps would queue to stage so many bytes.
+  static constexpr bool kStages = kNarrow<M>;
 
-  __device__ void run_tile(bool prepares) {
-    block_.take_tile(io_, tile_);
-    const int workers = worker_threads() / 32;
-    const bool clerk = block_.warp == workers;
-    if (clerk) {
-      await_previous_kernel();
-      prefetch_normals();
-    } else {
-      load();
-    }
-    // The clerk, which has nothing else to load, takes the first part alone. The last workers take
-    // the rest.
-    if constexpr (kInShared) {
-      if (prepares)
-        block_.prepare(params_, io_.batch, {item(), 0, prepared_ == kNone || !io_.shares_model},
-                       workers - block_.warp, clerk ? 1 << 20 : workers);
-    }
-    await_copies();
-    if (!clerk && weighs_prior()) sum_prior();
-    __syncthreads();
-    if (pass_ == StepPass::whole && io_.num_tiles > 1) Cluster::wait();
-    if (clerk) return serve();
-    predict();
-    if (pass_ != StepPass::weighted) weigh_and_resample();
-  }
-
+  __device__ bool in_cluster() const { return pass_ == StepPass::whole && io_.num_tiles > 1; }
   __device__ bool weighs_prior() const {
     return io_.log_likelihood && pass_ != StepPass::offspring;
   }
-  __device__ uint32_t item() const { return io_.first_item + place_; }
-  __device__ int64_t first_slot() const { return int64_t{item()} * io_.num_particles; }
-  __device__ Weights weights() const { return work_.weights(io_, place_); }
-  __device__ M model() const {
-    return M(params_, kInShared ? block_.scratch : work_.scratch + place_ * work_.scratch_pitch);
+  __device__ Task& task(int turn) const { return shared_.tasks[turn & 3]; }
+  __device__ uint32_t item(const Task& task) const { return io_.first_item + task.place; }
+  __device__ Weights weights(const Task& task) const { return work_.weights(io_, task.place); }
+  __device__ Real* scratch(int turn) const {
+    return kInShared ? block_.scratch_for(turn)
+                     : work_.scratch + task(turn).place * work_.scratch_pitch;
   }
 
-  // Returns false in a helper that has nothing to do.
-  __device__ bool find_tile(unsigned task) {
-    span_ = 0;
-    if (pass_ == StepPass::whole) {
-      // Given normals have just been written, so the last of them are still in the cache.
-      place_ = io_.normals.data ? io_.launch_filters - 1 - task : task;
-      tile_ = Cluster::rank();
-      return true;
+  // The second pass starts only once the first has ended, so it can predict while the kernel
+  // between them is still placing the tiles.
+  __device__ void await_inputs() const {
+    if (pass_ != StepPass::offspring) await_previous_kernel();
+  }
+
+  __device__ bool take(const Task& task) {
+    const auto tile = static_cast<int>(uniform(task.tile));
+    block_.take_tile(io_, tile);
+    return tile >= 0;
+  }
+
+  __device__ void load(const Task& own) const {
+    if constexpr (kStages) block_.stage(Rows<Real>::from(own.particles, io_.particles, io_));
+    if (block_.owns_chunk()) fetch_prior(own.log_weights);
+  }
+
+  __device__ void work(int turn) const {
+    const Task& own = task(turn);
+    const int round = turn & 1;
+    const bool owner = block_.owns_chunk();
+    predict(turn);
+    if (Spread > 1) sync_workers(block_.workers);
+
+    Cumulative cumulative;
+    if (owner) {
+      cumulative = weigh(turn);
+    } else {
+      shared_.desk.stand_by(round, block_.workers);
     }
-    // Backwards the second time, so helpers come first, and then the tiles that are still in the
-    // cache.
-    const bool again = pass_ == StepPass::offspring;
-    const unsigned blocks = io_.num_tiles + (again ? helpers_for(io_.num_particles) : 0);
-    const unsigned index = again ? io_.launch_tasks - 1 - task : task;
-    place_ = index / blocks;
-    tile_ = static_cast<int>(index - place_ * blocks);
-    if (tile_ < io_.num_tiles) return true;
-    span_ = tile_ - io_.num_tiles + 2;
-    await_previous_kernel();
-    const TileSlots* slots = weights().slots;
-    if (slots[0].begin < 0) return false;
-    tile_ = owner_of(slots, io_.num_tiles, span_ * kSpan);
-    return slots[tile_].begin / kSpan + 2 <= span_;
+    if (pass_ == StepPass::weighted) return;
+    if constexpr (!kInShared) {
+      cumulative.store(weights(own).cumulative + block_.first);
+    } else if (pass_ != StepPass::sums) {
+      const TileSlots slots = pass_ == StepPass::whole
+                                  ? shared_.desk.placing(io_, round, own.tile, false).slots
+                                  : shared_.desk.slots[round];
+      if (static_cast<int>(uniform(slots.begin)) < 0) return write_failure(own);
+      const int span = own.span;
+      const int begin = span > 0 ? span * kSpan : slots.begin;
+      write_offspring(
+          own, slots, static_cast<int>(uniform(begin)),
+          static_cast<int>(uniform(min(slots.end, (begin & -kSpan) + (span > 0 ? 1 : 2) * kSpan))),
+          cumulative);
+    }
+  }
+
+  // The given log-weights wait where the marks will be.
+  __device__ Real* priors() const { return reinterpret_cast<Real*>(block_.marks); }
+  static_assert(sizeof(Real) <= kStep.marks * sizeof(int));
+
+  __device__ void fetch_prior(const Real* given) const {
+    const int64_t stride = io_.log_weights.stride[0];
+    if (stride != 1 || block_.count < chunk_start() + kChunk || !is_aligned(given, 16)) {
+      own_items(priors()) = load_log_weights(given, stride, block_.count);
+      return;
+    }
+    constexpr int kVector = 16 / sizeof(Real);
+    const int own = chunk_start() + lane_index() * kVector;
+    SCIFUSE_UNROLL
+    for (int k = 0; k < kChunk; k += 32 * kVector)
+      copy_async<16>(priors() + own + k, given + own + k);
+  }
+
+  // Leaves the log-likelihoods alone in the block's log-weights.
+  __device__ void predict(int turn) const {
+    const Task& own = task(turn);
+    const Stream stream{stream_.key, stream_.time, own.stream};
+    const auto normals = Rows<Real>::from(own.normals, io_.normals, io_);
+    const auto nothing = [](int) { return Real(-0.0); };
+    const M model(params_, scratch(turn));
+    const auto from = Rows<Real>::from(own.particles, io_.particles, io_);
+    const auto load = [&](const auto& row) {
+      if constexpr (kStages) {
+        return LazyState([this, row] {
+          WarpTeam::await();
+          return block_.states.load(row);
+        });
+      } else {
+        return block_.gather(from, row, [&](int local) { return block_.particle(local); });
+      }
+    };
+    if constexpr (kInShared) {
+      block_.advance(model, 0, io_.predict, stream, &normals, load, block_.states, nothing);
+    } else {
+      const int D = io_.state_size;
+      Real* const to = pass_ == StepPass::weighted ? io_.out_particles + own.first_slot * D
+                                                   : work_.states_at(own.place);
+      block_.advance(model, 0, io_.predict, stream, &normals, load,
+                     Rows<Real>::dense(to + int64_t{block_.first} * D, D), nothing);
+    }
+  }
+
+  __device__ Cumulative weigh(int turn) const {
+    const int round = turn & 1, D = io_.state_size;
+    WarpTeam::await();
+    const auto prior = own_items(priors());
+    auto log_weights = own_items(block_.log_weights);
+    SCIFUSE_UNROLL
+    for (int k = 0; k < kItems; ++k) log_weights.element[k] += prior.element[k];
+    if (pass_ == StepPass::weighted) {
+      const int64_t first = task(turn).first_slot;
+      own_items(block_.log_weights) = log_weights;
+      __syncwarp();
+      if constexpr (kInShared) block_.write_states(io_.out_particles + first * D, D);
+      block_.write_log_weights(io_.out_log_weights + first);
+      shared_.desk.stand_by(round, block_.workers);
+      return {};
+    }
+    TileReduction<Real>& before = shared_.prior[round];
+    if (weighs_prior()) before.offer_peak(prior);
+    return shared_.desk.weigh(round, block_.workers, log_weights, false,
+                              [&](const TileScale<Real>&) {
+                                clear_marks();
+                                if (weighs_prior()) before.offer_sum(before.scale(), prior, false);
+                              });
   }
 
   __device__ void clear_marks() const {
@@ -113,101 +221,25 @@ class Step {
     for (int k = 0; k < kStep.marks; ++k) own_items(block_.marks + k * block_.warps * kChunk) = {};
   }
 
-  __device__ void load() const {
-    const auto particles = Rows<Real>::of(io_.particles, io_, item());
-    const Real* log_weights = given_log_weights(io_, item(), block_.first);
-    if (block_.owns_chunk()) clear_marks();
-    await_previous_kernel();
-    if constexpr (kInShared) block_.stage(particles);
-    if (!block_.owns_chunk()) return;
-    const int64_t stride = io_.log_weights.stride[0];
-    if (!io_.log_weights.data || stride != 1 || block_.count < chunk_start() + kChunk ||
-        !is_aligned(log_weights, 16)) {
-      own_items(block_.log_weights) = load_log_weights(log_weights, stride, block_.count);
-      return;
-    }
-    constexpr int kVector = 16 / sizeof(Real);
-    const int own = chunk_start() + lane_index() * kVector;
-    SCIFUSE_UNROLL
-    for (int k = 0; k < kChunk; k += 32 * kVector)
-      copy_async<16>(block_.log_weights + own + k, log_weights + own + k);
-  }
-
-  // While the clerk is still preparing the model.
-  __device__ void sum_prior() const {
-    Vector<Real, kItems> log_weights{};
-    __syncwarp();
-    if (block_.owns_chunk()) prior_.offer_peak(log_weights = own_items(block_.log_weights));
-    sync_workers();
-    if (block_.owns_chunk()) prior_.offer_total(prior_.scale(), log_weights);
-  }
-
-  __device__ void predict() const {
-    const Stream stream = uniform_stream(io_, item());
-    const auto normals = Rows<Real>::of(io_.normals, io_, item());
-    const auto prior = [&](int row) { return block_.log_weights[row]; };
-    const int D = io_.state_size;
-    const bool weighted = pass_ == StepPass::weighted;
-    if constexpr (kInShared) {
-      block_.advance(
-          model(), io_.predict, stream, &normals, block_.states, block_.states,
-          [](int row) { return row; }, prior);
-
-    } else {
-      Real* const to = weighted ? io_.out_particles + first_slot() * D : work_.states_at(place_);
-      block_.advance(
-          model(), io_.predict, stream, &normals, Rows<Real>::of(io_.particles, io_, item()),
-          Rows<Real>::dense(to + int64_t{block_.first} * D, D),
-          [&](int row) { return block_.particle(row); }, prior);
-    }
-    if (Spread > 1) sync_workers();
-    if (!weighted || !block_.owns_chunk()) return;
-    if constexpr (kInShared) block_.write_states(io_.out_particles + first_slot() * D, D);
-    block_.write_log_weights(io_.out_log_weights + first_slot());
-  }
-
-  __device__ void weigh_and_resample() const {
-    TileReduction<Real>& reduction = desk_.reduction;
-    const bool owner = block_.owns_chunk();
-    Vector<Real, kItems> log_weights{};
-    if (owner) reduction.offer_peak(log_weights = own_items(block_.log_weights));
-    sync_workers();
-    Cumulative cumulative =
-        owner ? reduction.offer_sum(reduction.scale(), log_weights, false) : Cumulative{};
-    sync_all();
-    if (owner) reduction.finish(cumulative);
-    if constexpr (!kInShared) {
-      cumulative.store(weights().cumulative + block_.first);
-    } else if (pass_ != StepPass::sums) {
-      sync_all();
-      const TileSlots slots = desk_.slots[pass_ == StepPass::whole ? tile_ : 0];
-      if (slots.begin < 0) return write_failure();
-      if (span_ == 0 && owner)
-        write_striped(io_.out_log_weights + first_slot() + block_.first, block_.count,
-                      [&](int) { return io_.equal_log_weight; });
-      const int begin = span_ > 0 ? span_ * kSpan : slots.begin;
-      write_offspring(slots, begin, min(slots.end, (begin & -kSpan) + (span_ > 0 ? 1 : 2) * kSpan),
-                      cumulative);
-    }
-  }
-
-  __device__ void write_failure() const {
+  __device__ void write_failure(const Task& own) const {
     const int first = block_.first + chunk_start();
-    io_.template write_failure<WarpTeam>(item(), first, min(first + kChunk, io_.num_particles));
+    if (block_.owns_chunk())
+      io_.template write_failure<WarpTeam>(item(own), first,
+                                           min(first + kChunk, io_.num_particles));
   }
 
-  __device__ void write_offspring(const TileSlots& slots, int begin, int end,
+  __device__ void write_offspring(const Task& own, const TileSlots& slots, int begin, int end,
                                   const Cumulative& cumulative) const {
-    const int round = worker_threads() * kItems, window = kStep.marks * block_.warps * kChunk,
+    const int round = block_.workers * kItems, window = kStep.marks * block_.warps * kChunk,
               D = io_.state_size;
     for (int base = begin & -kChunk;;) {
       const int low = max(begin, base), high = min(end, base + window);
       int* const marks = block_.marks;
       if (block_.owns_chunk())
-        mark_offspring([&](int slot) -> int& { return marks[slot - base]; }, low, high, slots,
-                       cumulative, BlockTeam::rank() * kItems);
-      sync_workers();
-      const int64_t first = first_slot() + base;
+        mark_offspring(marks_from(marks, base), low, high, slots, cumulative,
+                       BlockTeam::rank() * kItems);
+      sync_workers(block_.workers);
+      const int64_t first = own.first_slot + base;
       SCIFUSE_NO_UNROLL
       for (int chunk = block_.warp * kChunk; chunk < high - base; chunk += round) {
         fill_gaps(marks + chunk);
@@ -223,58 +255,149 @@ class Step {
       }
       base += window;
       if (base >= end) return;
-      sync_workers();
+      sync_workers(block_.workers);
       if (block_.owns_chunk()) clear_marks();
-      sync_workers();
+      sync_workers(block_.workers);
     }
   }
 
-  __device__ void serve() const {
-    if (pass_ == StepPass::weighted) return;
-    if (pass_ == StepPass::offspring) {
-      if (lane_index() == 0) desk_.slots[0] = weights().slots[tile_];
-      sync_all();
-      return sync_all();
+  // Returns false for a helper that has nothing to do.
+  __device__ bool find_tile(unsigned index, Task& found) const {
+    found.span = 0;
+    if (pass_ == StepPass::whole) {
+      // Given normals have just been written, so the last of them are still in the cache.
+      found.place = io_.normals.data ? io_.launch_filters - 1 - index : index;
+      found.tile = Cluster::rank();
+      return true;
     }
-    const WeightSum constant = io_.log_likelihood ? model().constant() : WeightSum{};
-    const WeightSum prior = io_.log_likelihood ? prior_.sum() : WeightSum{};
-    if (pass_ == StepPass::sums) {
-      sync_all();
-      if (lane_index() > 0) return;
-      weights().sums[tile_] = desk_.reduction.sum();
-      weights().sums[io_.num_tiles + tile_] = prior;
-      if (tile_ == 0) work_.totals[2 * place_] = constant;
-    } else if constexpr (kInShared) {
-      const double offset = io_.resampling.offset(io_.batch, item(), io_.stream(item()));
-      sync_all();
-      const WeightSum sum = desk_.place(io_, offset, 0, prior);
-      sync_all();
-      if (!io_.log_likelihood || tile_ > 0) return;
-      const double log_likelihood = log_ratio(sum, desk_.total_of_second(io_, 0, prior), constant);
-      if (lane_index() == 0) io_.log_likelihood[item()] = log_likelihood;
+    const unsigned tiles = io_.launch_filters * io_.num_tiles;
+    if (index < tiles) {
+      // Backwards the second time, to start on the tiles that are still in the cache.
+      Digits digits{pass_ == StepPass::offspring ? tiles - 1 - index : index};
+      found.tile = digits.take(io_.num_tiles);
+      found.place = digits.rest;
+      return true;
+    }
+    Digits digits{index - tiles};
+    found.span = digits.take(helpers_for(io_.num_particles)) + 2;
+    found.place = digits.rest;
+    await_previous_kernel();
+    const TileSlots* slots = weights(found).slots;
+    if (slots[0].begin < 0) return false;
+    found.tile = owner_of(slots, io_.num_tiles, found.span * kSpan);
+    return slots[found.tile].begin / kSpan + 2 <= found.span;
+  }
+
+  __device__ Task find_task() {
+    Task found;
+    bool exists = false;
+    SCIFUSE_NO_UNROLL
+    for (; !exists && next_ < io_.launch_tasks; next_ += Cluster::count())
+      exists = find_tile(next_, found);
+    if (exists) {
+      const uint32_t own = item(found);
+      found.particles = io_.particles.offset(io_.batch, own);
+      found.normals = io_.normals.data ? io_.normals.offset(io_.batch, own) : 0;
+      found.log_weights = given_log_weights(io_, own, found.tile * kTile);
+      found.first_slot = int64_t{own} * io_.num_particles;
+      found.stream = io_.stream_of(own);
+    } else {
+      found.tile = -1;
+    }
+    return found;
+  }
+
+  __device__ void post(int turn, const Task& found) const {
+    if (lane_index() == 0) task(turn) = found;
+    __syncwarp();
+  }
+
+  __device__ void prefetch(const Task& own, bool states) const {
+    const int D = io_.state_size, count = io_.tile_size(own.tile);
+    const auto rows = [&](int64_t filter, const Strided& array) {
+      if (!array.data || array.stride[0] != D || (D > 1 && array.stride[1] != 1)) return;
+      prefetch_range(Rows<Real>::from(filter, array, io_).at(own.tile * kTile, 0),
+                     count * D * sizeof(Real));
+    };
+    if (states) rows(own.particles, io_.particles);
+    rows(own.normals, io_.normals);
+  }
+
+  __device__ void serve() {
+    Desk<Real>& desk = shared_.desk;
+    for (int turn = 0;; ++turn) {
+      const Task& own = task(turn);
+      const int round = turn & 1;
+      post(turn + 1, find_task());
+      const bool more = task(turn + 1).tile >= 0;
+      if (more) look_ahead(turn + 1);
+      const bool concludes = weighs_prior() && own.tile == 0;
+      const WeightSum constant = concludes ? M(params_, scratch(turn)).constant() : WeightSum{};
+      if (pass_ == StepPass::whole) {
+        const double offset =
+            io_.resampling.offset(io_.batch, item(own), {stream_.key, stream_.time, own.stream});
+        if (lane_index() == 0) desk.offset[round] = offset;
+      } else if (pass_ == StepPass::offspring) {
+        await_previous_kernel();
+        if (lane_index() == 0) desk.slots[round] = weights(own).slots[own.tile];
+      }
+
+      desk.await_sums(round);
+      // Any earlier, and it would be pushed out of the cache again.
+      if (more) prefetch(task(turn + 1), true);
+      const WeightSum prior = weighs_prior() ? shared_.prior[round].sum() : WeightSum{};
+      if (pass_ == StepPass::sums && lane_index() == 0) {
+        weights(own).sums[own.tile] = desk.reduction[round].sum();
+        weights(own).sums[io_.num_tiles + own.tile] = prior;
+        if (concludes) work_.totals[2 * own.place] = constant;
+      } else if (kInShared && pass_ == StepPass::whole) {
+        const Totals totals = desk.place(io_, turn, prior, concludes);
+        if (totals.sum.usable()) write_equal_weights(own);
+        if (concludes) {
+          const double log_likelihood = log_ratio(totals.sum, totals.second, constant);
+          if (lane_index() == 0) io_.log_likelihood[item(own)] = log_likelihood;
+        }
+      } else if (pass_ == StepPass::offspring && own.span == 0 && desk.slots[round].begin >= 0) {
+        write_equal_weights(own);
+      }
+      __syncwarp();
+      if (!more) return;
     }
   }
 
-  __device__ void prefetch_normals() const {
-    const Strided& normals = io_.normals;
-    const int D = io_.state_size;
-    if (!normals.data || normals.stride[0] != D || (D > 1 && normals.stride[1] != 1)) return;
-    prefetch_range(normals.at<Real>(io_.batch, item()) + int64_t{block_.first} * D,
-                   block_.count * D * sizeof(Real));
+  __device__ void write_equal_weights(const Task& own) const {
+    constexpr int kVector = 16 / sizeof(Real);
+    Real* const to = io_.out_log_weights + own.first_slot + own.tile * kTile;
+    const int count = io_.tile_size(own.tile);
+    if (count == kTile && is_aligned(to, 16)) {
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kTile / kVector; k += 32)
+        reinterpret_cast<Vector<Real, kVector>*>(to)[k + lane_index()] =
+            splat<kVector>(io_.equal_log_weight);
+      return;
+    }
+    SCIFUSE_NO_UNROLL
+    for (int k = lane_index(); k < count; k += 32) to[k] = io_.equal_log_weight;
+  }
+
+  __device__ void look_ahead(int turn) const {
+    const Task& next = task(turn);
+    if constexpr (kInShared) {
+      if (turn > 1 && next.place == task(turn - 2).place) return;
+      prepare_all<M, WarpTeam>(params_, io_.batch, {item(next), 0, turn == 1 || !io_.shares_model},
+                               scratch(turn));
+      __syncwarp();
+    }
   }
 
   const StepIo<Real>& io_;
   const typename M::Params& params_;
   const Workspace<Real>& work_;
   StepPass pass_;
-  Desk<Real>& desk_;
-  TileReduction<Real>& prior_;
-  Block<M, Spread> block_;
-  static constexpr uint32_t kNone = ~0U;
-  uint32_t prepared_ = kNone;  // the place whose model the scratch holds
-  uint32_t place_ = 0;
-  int tile_ = 0;
-  int span_ = 0;  // a helper's
+  Shared& shared_;
+  Block<M, Spread, kAhead> block_;
+  Stream stream_;
+  unsigned next_ = Cluster::index();  // the clerk's place in the list of tasks
 };
 
 // A model of run-time size has too much scratch for shared memory: a block prepares each filter's
@@ -294,9 +417,8 @@ __global__ void __launch_bounds__(block_threads(kStep, Spread),
     step(const __grid_constant__ StepIo<typename M::Real> io,
          const __grid_constant__ typename M::Params params,
          const __grid_constant__ Workspace<typename M::Real> work, const StepPass pass) {
-  __shared__ Desk<typename M::Real> desk;
-  __shared__ TileReduction<typename M::Real> prior;
-  Step<M, Spread>(io, params, work, pass, desk, prior).run();
+  __shared__ typename Step<M, Spread>::Shared shared;
+  Step<M, Spread>(io, params, work, pass, shared).run();
 }
 
 }  // namespace scifuse::smc::cuda

@@ -10,10 +10,7 @@ namespace scifuse::smc::cuda {
 template <int N, int Step = 16, class Real>
 __device__ Real sum_each(const Real* values) {
   if constexpr (N == 1) {
-    Real sum = values[0];
-    SCIFUSE_UNROLL
-    for (int step = Step; step > 0; step /= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
-    return sum;
+    return warp_sum(values[0], 2 * Step);
   } else {
     const bool upper = (lane_index() & Step) != 0;
     Real kept[N / 2];
@@ -48,10 +45,11 @@ struct Summary {
     if (own < kItems) atomicMin(heaviest, BlockTeam::rank() * kItems + own);
   }
 
-  // `N` components at a time.
-  template <int N, class States>
+  // For states of `Width`, or of run-time size if that is 0.
+  template <int Width, class States>
   __device__ void sum(const TileScale<Real>& scale, const Real* log_weights,
                       const States& states) const {
+    constexpr int N = Width > 0 ? smaller(Width, 4) : 4;  // components at a time
     const int nominated = *heaviest;
     const int centre_row = nominated < kTile ? nominated : 0;
     Real weight[kItems];
@@ -64,7 +62,7 @@ struct Summary {
     }
     Real* const own = parts + warp_index() * 3 * pitch();
     SCIFUSE_NO_UNROLL
-    for (int first = 0; first < size; first += N) {
+    for (int first = 0; first < (Width == N ? 1 : size); first += N) {
       const auto centre = states.template components<N>(centre_row, first);
       Real sums[2 * N] = {};
       SCIFUSE_UNROLL

@@ -21,29 +21,52 @@ __device__ inline double warp_max(double x) {
                           static_cast<int>(__reduce_max_sync(kFullWarp, low)) ^ unflip);
 }
 
-template <class T>
-__device__ T warp_sum(T x) {
+// Over each run of `lanes` lanes, a power of two. Runs padded with what is neutral give the same
+// bits.
+template <class T, class Combine>
+__device__ T reduce_lanes(T x, int lanes, Combine combine) {
   SCIFUSE_UNROLL
-  for (int step = 16; step > 0; step /= 2) x += __shfl_xor_sync(kFullWarp, x, step);
+  for (int step = 16; step > 0; step /= 2) {
+    if (step < lanes) x = combine(x, __shfl_xor_sync(kFullWarp, x, step));
+  }
   return x;
 }
+
+template <class T>
+__device__ T warp_sum(T x, int lanes = 32) {
+  return reduce_lanes(x, lanes, [](T a, T b) { return a + b; });
+}
+
+// Tells the compiler that the whole warp shares x, which can then stay out of each thread's own
+// registers.
+__device__ inline uint32_t uniform(uint32_t x) { return __reduce_or_sync(kFullWarp, x); }
 
 __device__ inline double from_lane(double x, int lane) { return __shfl_sync(kFullWarp, x, lane); }
 __device__ inline Limbs from_lane(const Limbs& x, int lane) {
   return {from_lane(x.high, lane), from_lane(x.low, lane)};
 }
 
-// Inclusive, over the first `Lanes` lanes.
-template <int Lanes = 32>
-__device__ double warp_scan(double x) {
-  SCIFUSE_UNROLL
-  for (int step = 1; step < Lanes; step *= 2) {
-    // A factor of 0 or 1 takes one instruction to choose, where a choice of doubles takes two.
-    x = fma(__shfl_up_sync(kFullWarp, x, step),
-            __hiloint2double(lane_index() >= step ? 0x3ff00000 : 0, 0), x);
-  }
-  return x;
+// As a factor it takes one instruction to choose, where a choice of doubles takes two.
+__device__ inline double one_if(bool holds) { return __hiloint2double(holds ? 0x3ff00000 : 0, 0); }
+
+// The sums before and through each lane, by three small matrix products, which take far fewer
+// instructions and cycles than five rounds of shuffles. Lane l is entry (l / 4, l % 4) of a left
+// factor and (l % 4, l / 4) of a right one, and receives entries 2 l and 2 l + 1 of the product.
+__device__ inline Vector<double, 2> warp_sums(double x) {
+  const auto multiply_add = [](double a, double b, Vector<double, 2> c) {
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(c.element[0]), "+d"(c.element[1])
+                 : "d"(a), "d"(b));
+    return c;
+  };
+  const int row = lane_index() / 4, column = lane_index() % 4 * 2;
+  const double first = one_if(column < row), second = one_if(column + 1 < row);
+  const auto rows = multiply_add(1, x, {}), within_row = multiply_add(x, first, {});
+  return multiply_add(fma(rows.element[1], second, rows.element[0] * first), 1, within_row);
 }
+
+// Inclusive.
+__device__ inline double warp_scan(double x) { return warp_sums(x).element[1]; }
 
 __device__ inline Limbs warp_scan(const Limbs& x) { return {warp_scan(x.high), warp_scan(x.low)}; }
 

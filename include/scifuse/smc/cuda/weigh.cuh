@@ -28,10 +28,13 @@ struct Cumulative {
     for (int k = 0; k < kItems; k += 2) pair(tile, k) = {{at[k + 1], at[k + 2]}};
   }
 
-  __device__ void add(double before) {
+  __device__ double own_total() const { return at[kItems] - at[0]; }
+
+  __device__ void start_from(double before) {
+    const double shift = before - at[0];
     at[0] = before;
     SCIFUSE_UNROLL
-    for (int k = 1; k <= kItems; ++k) at[k] += before;
+    for (int k = 1; k <= kItems; ++k) at[k] += shift;
   }
 
  private:
@@ -57,18 +60,29 @@ __device__ Real peak_of(const Vector<Real, kItems>& log_weights) {
   return is_nan(peak) ? infinity<Real>() : peak;
 }
 
-// A thread's own running sum, from index 1, and the sum of its squared weights.
+// A thread's own running sum, from any start, and if wanted the sum of the squared weights
+// over each run of `lanes` lanes.
 template <class Real>
 __device__ Cumulative accumulate(const TileScale<Real>& scale,
-                                 const Vector<Real, kItems>& log_weights, Real& squares) {
+                                 const Vector<Real, kItems>& log_weights, bool wanted,
+                                 Real& squares, int lanes = 32) {
   Cumulative own;
-  squares = 0;
+  Real weights[kItems];
+  own.at[0] = 0x1p52;
   SCIFUSE_UNROLL
   for (int k = 0; k < kItems; ++k) {
-    const Real weight = scale.weight(log_weights.element[k]);
-    const double whole = scale.quantise(weight);
-    own.at[k + 1] = k == 0 ? whole : own.at[k] + whole;
-    squares = Math<Real>::mul_add(weight, weight, squares);
+    const Real weight = weights[k] = scale.weight(log_weights.element[k]);
+    // From that start the sum itself rounds to whole numbers. It would break the ties of equal
+    // weights unequally, but in float32 the heaviest have no fraction.
+    own.at[k + 1] = sizeof(Real) == 4 ? fma(static_cast<double>(weight), kWeightUnit, own.at[k])
+                                      : own.at[k] + scale.quantise(weight);
+  }
+  squares = 0;
+  if (wanted) {
+    Real sum = 0;
+    SCIFUSE_UNROLL
+    for (const Real weight : weights) sum = Math<Real>::mul_add(weight, weight, sum);
+    squares = warp_sum(sum, lanes);
   }
   return own;
 }
@@ -89,6 +103,23 @@ struct alignas(16) TileReduction {
     peak.element[threadIdx.x] = -infinity<Real>();
   }
 
+  // All the stages. after_peaks() and after_sums(scale) must each end in a barrier.
+  template <class AfterPeaks, class AfterSums>
+  __device__ Cumulative weigh(const Vector<Real, kItems>& log_weights, bool squares,
+                              AfterPeaks after_peaks, AfterSums after_sums) {
+    offer_peak(log_weights);
+    after_peaks();
+    const TileScale<Real> found = scale();
+    Offer offer = offer_sum(found, log_weights, squares);
+    after_sums(found);
+    const auto totals = total;
+    SCIFUSE_UNROLL
+    for (int w = 0; w + 1 < kTileWarps; ++w)
+      offer.before = fma(totals.element[w], one_if(warp_index() > w), offer.before);
+    offer.own.start_from(offer.before);
+    return offer.own;
+  }
+
   __device__ void offer_peak(const Vector<Real, kItems>& log_weights) {
     const Real largest = warp_max(peak_of(log_weights));
     if (lane_index() == 0) peak.element[warp_index()] = largest;
@@ -98,43 +129,20 @@ struct alignas(16) TileReduction {
     return TileScale<Real>(reduce(peak, [](Real a, Real b) { return fmax(a, b); }));
   }
 
-  // Returns the thread's own running sum, and at index 0 the sum before it within the warp.
-  __device__ Cumulative offer_sum(const TileScale<Real>& scale,
-                                  const Vector<Real, kItems>& log_weights, bool squares) {
-    Real own_squares;
-    Cumulative own = accumulate(scale, log_weights, own_squares);
-    const double through = warp_scan(own.at[kItems]);
-    own.at[0] = through - own.at[kItems];
-    if (lane_index() == 31) total.element[warp_index()] = through;
-    if (BlockTeam::rank() == 0) exponent = scale.exponent;
-    if (squares) {
-      const Real sum = warp_sum(own_squares);
-      if (lane_index() == 0) square.element[warp_index()] = sum;
-    }
-    return own;
-  }
+  struct Offer {
+    Cumulative own;
+    double before;  // within the warp
+  };
 
-  // In place of offer_sum(), if only the total is wanted.
-  __device__ void offer_total(const TileScale<Real>& scale,
-                              const Vector<Real, kItems>& log_weights) {
-    double sums[2] = {};
-    SCIFUSE_UNROLL
-    for (int k = 0; k < kItems; ++k)
-      sums[k % 2] += scale.quantise(scale.weight(log_weights.element[k]));
-    const double sum = warp_sum(sums[0] + sums[1]);
-    if (lane_index() == 0) total.element[warp_index()] = sum;
+  __device__ Offer offer_sum(const TileScale<Real>& scale, const Vector<Real, kItems>& log_weights,
+                             bool squares) {
+    Real warp_squares;
+    const Cumulative own = accumulate(scale, log_weights, squares, warp_squares);
+    const auto sums = warp_sums(own.own_total());
+    if (lane_index() == 31) total.element[warp_index()] = sums.element[1];
     if (BlockTeam::rank() == 0) exponent = scale.exponent;
-  }
-
-  // Turns what offer_sum() returned into cumulative weights.
-  __device__ void finish(Cumulative& own) const {
-    const auto totals = total;
-    double before = own.at[0];
-    SCIFUSE_UNROLL
-    for (int w = 0; w + 1 < kTileWarps; ++w)
-      before =
-          fma(totals.element[w], __hiloint2double(warp_index() > w ? 0x3ff00000 : 0, 0), before);
-    own.add(before);
+    if (squares && lane_index() == 0) square.element[warp_index()] = warp_squares;
+    return {own, sums.element[0]};
   }
 
   __device__ WeightSum sum() const {
@@ -157,19 +165,14 @@ struct alignas(16) TileReduction {
   }
 };
 
-// All the stages, in a block whose every warp has particles. between(scale) runs before the second
-// barrier.
+// In a block whose every warp has particles. between(scale) runs before the second barrier.
 template <class Real, class Between>
 __device__ Cumulative weigh(TileReduction<Real>& reduction, const Vector<Real, kItems>& log_weights,
                             bool squares, Between between) {
-  reduction.offer_peak(log_weights);
-  __syncthreads();
-  const TileScale<Real> scale = reduction.scale();
-  Cumulative cumulative = reduction.offer_sum(scale, log_weights, squares);
-  between(scale);
-  __syncthreads();
-  reduction.finish(cumulative);
-  return cumulative;
+  return reduction.weigh(log_weights, squares, BlockTeam::sync, [&](const TileScale<Real>& scale) {
+    between(scale);
+    __syncthreads();
+  });
 }
 
 __device__ inline void publish(const Weights& weights, int tile, const Cumulative& cumulative,
@@ -192,7 +195,7 @@ __device__ __noinline__ inline void split_residuals(Weights weights, Residuals r
   SCIFUSE_UNROLL
   for (int which = 0; which < 2; ++which) {
     const Scanned<double> scanned = BlockTeam::scan(parts[which].at[kItems]);
-    parts[which].add(scanned.through - parts[which].at[kItems]);
+    parts[which].start_from(scanned.through - parts[which].at[kItems]);
     publish(which ? residuals.remainders : residuals.copies, tile, parts[which],
             {0, scanned.total});
   }
