@@ -35,6 +35,11 @@ struct Cluster {
   static __device__ void arrive_without_fence() {
     SCIFUSE_CLUSTER_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
   }
+  // Orders only the accesses to the block's own shared memory, which is far quicker.
+  static __device__ void arrive_from_own_memory() {
+    SCIFUSE_CLUSTER_ASM("fence.release.sync_restrict::shared::cta.cluster;" :: : "memory");
+    arrive_without_fence();
+  }
   static __device__ void wait() { SCIFUSE_CLUSTER_ASM("barrier.cluster.wait;" :: : "memory"); }
 
   template <class T>

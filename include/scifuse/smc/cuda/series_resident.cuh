@@ -64,6 +64,16 @@ class ResidentSeries {
     return {&shared_.heaviest, block_.moments, io_.state_size, block_.warps};
   }
 
+  // Returns placing() once every block has cleared its marks and read the last step's moments. That
+  // barrier is passed while the sums go round the cluster.
+  template <class Place>
+  __device__ auto once_clear(Place placing) const {
+    if (!alone()) Cluster::arrive_from_own_memory();
+    const auto found = placing();
+    if (!alone()) Cluster::wait();
+    return found;
+  }
+
   __device__ void work() {
     block_.stage(Rows<Real>::of(io_.particles, io_, item_));
     if (block_.owns_chunk())
@@ -79,7 +89,8 @@ class ResidentSeries {
       } else {
         shared_.desk.stand_by(round, block_.workers);
       }
-      const auto [slots, totals] = shared_.desk.placing(io_, round, tile(), io_.needs_squares);
+      const auto [slots, totals] =
+          once_clear([&] { return shared_.desk.placing(io_, round, tile(), io_.needs_squares); });
       if (__any_sync(kFullWarp, slots.begin < 0)) {
         const int first = block_.first + chunk_start();
         return io_.template write_failure<WarpTeam>(
@@ -175,7 +186,10 @@ class ResidentSeries {
     for (int step = 0;; ++step, ++stream.time) {
       if (step < io_.steps) block_.draw_ahead(stream, block_.warp - block_.warps, step & 1);
       shared_.desk.await_sums(step & 1);
-      if (shared_.desk.placing(io_, step & 1, tile(), false).slots.begin < 0) return;
+      const auto placed = [&] {
+        return shared_.desk.placing(io_, step & 1, tile(), false).slots.begin >= 0;
+      };
+      if (!once_clear(placed)) return;
       if (!alone()) {
         Cluster::arrive_without_fence();
         Cluster::wait();
@@ -211,9 +225,11 @@ class ResidentSeries {
       if (lane_index() == turn) desk.offset[round] = offsets;
 
       desk.await_sums(round);
-      const auto [sum, squares] =
-          desk.place(io_, turn, io_.needs_squares ? desk.reduction[round].squares() : WeightSum{},
-                     io_.needs_squares);
+      const auto [sum, squares] = once_clear([&] {
+        return desk.place(io_, turn,
+                          io_.needs_squares ? desk.reduction[round].squares() : WeightSum{},
+                          io_.needs_squares);
+      });
       if (sum.usable()) share_moments(step, round, sum);
       if (lane_index() == turn) kept = {sum, squares, kept.constant};
       const bool ends = last || !sum.usable();
