@@ -17,9 +17,10 @@ namespace scifuse::smc::cuda {
 
 __device__ inline int threads_before_clerk() { return BlockTeam::size() - 32; }
 
+// Warps reach this from different places, which the aligned form does not allow.
 __device__ inline void sync_workers(int workers) {
   __syncwarp();
-  asm volatile("bar.sync 1, %0;" ::"r"(workers) : "memory");
+  asm volatile("barrier.sync 1, %0;" ::"r"(workers) : "memory");
 }
 
 // A filter's sum of weights, and another sum that travels with it.
