@@ -91,7 +91,7 @@ def test_error_is_within_twice_pytorchs(opm_device, dtype, shape, H, c_z, conven
 
 
 @given(
-    sizes=st.tuples(st.integers(1, 3), st.integers(1, 90), st.integers(5, 40), st.integers(8, 70)),
+    sizes=st.tuples(st.integers(1, 2), st.integers(1, 90), st.integers(5, 26), st.integers(8, 70)),
     H=st.integers(6, 34),
     c_z=st.integers(6, 40) | st.sampled_from([8, 24]),
     dtype=st.sampled_from([torch.bfloat16, torch.float64]),

@@ -211,7 +211,7 @@ BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs&
   call.moments = take_parts(
       arena, call, call.cell.wants_moments,
       smaller<int64_t>(call.cells_at_once / (size_of(call.types.operand) == 2 ? 512 : 64),
-                       cuda ? 128 : 16),
+                       cuda ? 128 : 64),
       int64_t{2} * p.padded_hidden * call.cell.pitch);
   if (call.cell.wants_moments)
     call.summed_moments = arena.take_bytes(call.moments.size * size_of(call.types.accumulator));

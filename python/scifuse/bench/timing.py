@@ -24,6 +24,7 @@ class Candidate:
     repeats: int = 1  # how many times one call does the work
     wait: Callable[[Any], Any] = _wait_for_torch
     peak_bytes: int | None = None
+    holds: Any = None  # what must stay alive
 
     def seconds(self, calls: int) -> float:
         call = self.call
@@ -46,7 +47,7 @@ def as_graph(call: Callable[[], Any]) -> Candidate:
     with torch.cuda.graph(graph):
         for _ in range(repeats):
             call()
-    return Candidate(graph.replay, repeats)
+    return Candidate(graph.replay, repeats, holds=call)  # a graph does not own its inputs
 
 
 def microseconds(candidates: Candidates, seconds: float) -> dict[str, float]:
