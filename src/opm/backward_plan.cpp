@@ -111,7 +111,7 @@ void lay_out_pairs(Arena& arena, BackwardCall& call, bool needs_weight, bool sin
   const int64_t pairs =
       block.items * round_up(block.rows, on_cuda(call.plan) ? 8 : 1) * block.columns;
   if (!single_row) {
-    call.scale.block.counts = arena.take_bytes(block.items * p.side[0].count * block.columns *
+    call.scale.block.counts = arena.take_bytes(block.items * p.side[0].padded * block.columns *
                                                size_of(types.accumulator));
     if (!needs_weight && !needs_sides) return;
     call.scale.scaled = arena.take_bytes(pairs * c_z * size_of(types.operand));

@@ -50,11 +50,12 @@ inline Gemm count_product(const Setup& setup, const PairBlock& block, int depth)
 }
 
 // The same block of a round, with its counts. A strip's first block computes them for all its rows.
+// That includes the padding: at an odd size cuBLASLt falls back to a far slower kernel.
 template <class Multiply>
 PairBlock with_counts(const Setup& setup, PairBlock block, Multiply multiply) {
   if (block.first_row == 0) {
     PairBlock strip = block;
-    strip.rows = setup.problem.side[0].count;
+    strip.rows = setup.problem.side[0].padded;
     multiply(count_product(setup, strip, setup.problem.padded_depth));
   }
   block.counts = static_cast<std::byte*>(block.counts) +

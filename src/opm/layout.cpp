@@ -65,7 +65,7 @@ void lay_out_general(Arena& arena, Call& call) {
   call.intermediate = PerThread::take(arena, plan, plan.kept_bytes > 0 ? 0 : pairs * outer);
   call.products = PerThread::take(arena, plan, pairs * p.padded_pair_channels * accumulator);
   call.counts = PerThread::take(
-      arena, plan, (cuda ? block.items * p.side[0].count * block.columns : pairs) * accumulator);
+      arena, plan, (cuda ? block.items * p.side[0].padded * block.columns : pairs) * accumulator);
   if (cuda) call.library = {arena.take_bytes(kLibraryBytes), kLibraryBytes};
 }
 

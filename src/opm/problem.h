@@ -121,7 +121,8 @@ struct PairBlock {
   int first_item, items;  // within the round
   int first_row, rows;
   int first_column, columns, pitch;
-  void* counts;  // [items, rows, pitch], in the accumulator's type
+  void*
+      counts;  // [items, side a's padded rows, pitch] from the first row, in the accumulator's type
 };
 
 // The shallow GPU path's W b for a block of columns: [items, S, columns, padded c_z, kHidden].

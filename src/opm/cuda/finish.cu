@@ -17,12 +17,13 @@ __global__ void finish(const __grid_constant__ Problem p, const PairBlock block,
   const int item = pair / block.pitch / block.rows;
   await_previous_kernel();
   if (item >= block.items || j >= block.columns) return;
+  const int64_t count = (int64_t{item} * p.side[0].padded + i) * block.pitch + j;
   write_channels<T>(
       p, p.result_offset(block.first_item + item, block.first_row + i, block.first_column + j),
       first,
       finish_channels(load_vector<Real>(products, int64_t{index} * 8),
                       load_out_bias<T, 8>(p, first),
-                      p.normalise(static_cast<const Real*>(block.counts)[pair])));
+                      p.normalise(static_cast<const Real*>(block.counts)[count])));
 }
 
 }  // namespace

@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(In) == 2 ? 4 : 8 / sizeof(In)
     for (int k = 0; k < kRun; ++k)
       given[k] = load_channels(
           p, job, from + smaller(j + k, block.columns - 1) * job.gradient.stride[1], first);
-    const auto counts =
-        load_vector<Real, kRun>(block.counts, (int64_t{item} * block.rows + row) * block.pitch + j);
+    const auto counts = load_vector<Real, kRun>(
+        block.counts, (int64_t{item} * p.side[0].padded + row) * block.pitch + j);
     SCIFUSE_UNROLL
     for (int k = 0; k < kRun; ++k) {
       Eight<Real> x = i < block.rows && j + k < block.columns
