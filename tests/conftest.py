@@ -70,3 +70,11 @@ def _poison_new_memory(monkeypatch):
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def _return_large_memory(request):
+    """Or torch's cache would keep it from the other workers."""
+    yield
+    if HAS_CUDA and request.node.get_closest_marker("large"):
+        torch.cuda.empty_cache()
