@@ -15,6 +15,22 @@ __device__ inline int warp_count() { return static_cast<int>(blockDim.x / 32); }
 // it need no reconvergence and what follows from it can use the warp's own registers.
 __device__ inline int uniform_warp_index() { return __shfl_sync(kFullWarp, warp_index(), 0); }
 
+// Over each run of `lanes` lanes, a power of two. Runs padded with what is neutral give the same
+// bits.
+template <class T, class Combine>
+__device__ T reduce_lanes(T x, int lanes, Combine combine) {
+  SCIFUSE_UNROLL
+  for (int step = 16; step > 0; step /= 2) {
+    if (step < lanes) x = combine(x, __shfl_xor_sync(kFullWarp, x, step));
+  }
+  return x;
+}
+
+template <class T>
+__device__ T warp_sum(T x, int lanes = 32) {
+  return reduce_lanes(x, lanes, [](T a, T b) { return a + b; });
+}
+
 // Takes a block's index apart, the fastest-moving coordinate first.
 struct Digits {
   unsigned rest;

@@ -18,6 +18,8 @@ struct DeviceProperties {
   int compute_capability = 0;  // 90 for Hopper; 0 for the CPU
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
+
+  bool is_cuda() const { return compute_capability > 0; }
 };
 
 // `workspace` holds at least the plan's `workspace_bytes`, on the inputs' device.

@@ -2,8 +2,7 @@
 // each pair's scale:
 //
 //   general   dW = g' O and dO = g W; then da = b dO' and db = a dO. A block is whole rows of
-//   pairs,
-//             so that it finishes its own part of da, which takes the place of a.
+//             pairs, so that it finishes its own part of da, which takes the place of a.
 //   shallow   with F = W b, da = F g' and dF = a g; then dW = dF' b and db = dF W. A block is whole
 //             columns, and F lies as [h, s, item, j, c].
 #include "opm/backward.h"

@@ -34,12 +34,11 @@ bool takes_single_row(const BackwardPlan& plan, const BackwardArgs& args, const 
 Block choose_block(const BackwardPlan& plan, const BackwardArgs& args, const Problem& p) {
   const Plan& forward = plan.forward;
   const Types types(forward);
-  const bool cuda = on_cuda(forward);
+  const bool cuda = forward.device.is_cuda();
   const int64_t multiple = cuda ? 8 : 1, H = p.padded_hidden, c_z = p.padded_pair_channels;
   const int64_t operand = size_of(types.operand), accumulator = size_of(types.accumulator);
   const int64_t rows = larger(p.side[0].count, 1), columns = larger(p.side[1].count, 1);
-  const int64_t items =
-      larger<int64_t>(plan.msa_shape.count() / p.depth / p.residues / p.channels, 1);
+  const int64_t items = larger<int64_t>(batch_of(forward).count(), 1);
   const int64_t bytes =
       cuda ? larger(kGpuBlockBytes, rows * columns * c_z * operand) : kCpuBlockBytes;
 
@@ -77,8 +76,9 @@ void lay_out_sides(Arena& arena, BackwardCall& call) {
   for (const Side which : {Side::a, Side::b}) {
     const int side = static_cast<int>(which);
     take_side(arena, call, which,
-              which == Side::b ? call.block.columns
-                               : round_up(larger(p.side[0].count, 1), on_cuda(call.plan) ? 8 : 1),
+              which == Side::b
+                  ? call.block.columns
+                  : round_up(larger(p.side[0].count, 1), call.plan.device.is_cuda() ? 8 : 1),
               size_of(call.types.operand));
     if (!call.needs_side[side] || (which == Side::a && !shallow)) continue;
     call.side_gradient[side] =
@@ -109,7 +109,7 @@ void lay_out_pairs(Arena& arena, BackwardCall& call, bool needs_weight, bool sin
   const int64_t H = p.padded_hidden, c_z = p.padded_pair_channels;
   const bool needs_sides = call.needs_side[0] || call.needs_side[1];
   const int64_t pairs =
-      block.items * round_up(block.rows, on_cuda(call.plan) ? 8 : 1) * block.columns;
+      block.items * round_up(block.rows, call.plan.device.is_cuda() ? 8 : 1) * block.columns;
   if (!single_row) {
     call.scale.block.counts = arena.take_bytes(block.items * p.side[0].padded * block.columns *
                                                size_of(types.accumulator));
@@ -157,7 +157,7 @@ void lay_out_transposes(Arena& arena, BackwardCall& call, const Weights& weights
 
 BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs& args) {
   const Plan& forward = plan.forward;
-  const bool cuda = on_cuda(forward), has_pairs = forward.shape.count() > 0;
+  const bool cuda = forward.device.is_cuda(), has_pairs = forward.shape.count() > 0;
   Problem sizes = sizes_of(forward, args.forward, Path::general);
   if (plan.path == Path::shallow) sizes.padded_depth = sizes.depth;
   Strided gradient;
@@ -230,9 +230,7 @@ BackwardPlan plan(const BackwardArgs& args, const DeviceProperties& device,
   const Plan& forward = plan.forward;
   validate(args, forward.shape);
   const Problem p = sizes_of(forward, args.forward, Path::general);
-  plan.msa_shape = forward.shape;
-  plan.msa_shape.rank -= 3;
-  plan.msa_shape = plan.msa_shape.followed_by({p.depth, p.residues, p.channels});
+  plan.msa_shape = batch_of(forward).followed_by({p.depth, p.residues, p.channels});
   const bool shallow = prefer ? prefer == Path::shallow : shallow_is_faster(forward, p);
   plan.path = shallow && forward.kept_bytes == 0 ? Path::shallow : Path::general;
   plan.block = choose_block(plan, args, p);

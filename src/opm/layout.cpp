@@ -37,9 +37,9 @@ void lay_out_shallow(Arena& arena, Call& call) {
   constexpr Order kDepthInside{Axis::item, Axis::group, Axis::residue, Axis::depth, Axis::hidden};
   for (const Side which : {Side::a, Side::b}) {
     take_side(arena, call, which, p.side[static_cast<int>(which)].count, bytes);
-    arrange(p, which, on_cuda(plan) ? kHiddenLast : kDepthInside);
+    arrange(p, which, plan.device.is_cuda() ? kHiddenLast : kDepthInside);
   }
-  if (on_cuda(plan)) {
+  if (plan.device.is_cuda()) {
     const int64_t cells = round_up(plan.block.items * p.depth * plan.block.columns, 16);
     call.intermediate =
         PerThread::take(arena, plan, is_small(plan, p, plan.block.items) ? 0 : cells * folded_cell);
@@ -54,7 +54,7 @@ void lay_out_general(Arena& arena, Call& call) {
   Problem& p = call.problem;
   const Plan& plan = call.plan;
   const Block& block = plan.block;
-  const bool cuda = on_cuda(plan);
+  const bool cuda = plan.device.is_cuda();
   const int64_t bytes = size_of(call.types.operand), accumulator = size_of(call.types.accumulator);
   take_side(arena, call, Side::a, round_up(p.side[0].count, cuda ? 8 : 1), bytes);
   take_side(arena, call, Side::b, block.columns, bytes);
@@ -81,14 +81,14 @@ int64_t bytes_to_keep(const Plan& plan, const Problem& sizes, int64_t items) {
 Call lay_out(Arena& arena, const Plan& plan, const Args& args, void* kept) {
   const Types types(plan);
   const OutWeightForm out_weight{plan.path == Path::general ? types.outer : types.operand,
-                                 plan.path == Path::shallow && !on_cuda(plan)};
+                                 plan.path == Path::shallow && !plan.device.is_cuda()};
   Call call{
       set_up(arena, plan, args, sizes_of(plan, args, plan.path), plan.block.items, out_weight)};
   call.kept = plan.kept_bytes > 0 ? kept : nullptr;
   if (plan.path != Path::general) call.problem.term_type = types.accumulator;
   if (args.residual) call.problem.residual = args.residual->data;
   // A library's products on a GPU cannot take their sizes from the device.
-  if (args.mask && plan.path == (on_cuda(plan) ? Path::fused : Path::general))
+  if (args.mask && plan.path == (plan.device.is_cuda() ? Path::fused : Path::general))
     take_survey(arena, call.problem);
   if (plan.path == Path::fused) lay_out_fused(arena, call);
   if (plan.path == Path::shallow) lay_out_shallow(arena, call);

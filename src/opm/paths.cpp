@@ -6,7 +6,7 @@ namespace {
 constexpr int kMostShallowDepth = 64;
 
 bool can_fold(const Plan& plan, const Problem& p) {
-  return !on_cuda(plan) || (p.hidden <= kHidden && p.depth <= kMostShallowDepth);
+  return !plan.device.is_cuda() || (p.hidden <= kHidden && p.depth <= kMostShallowDepth);
 }
 
 bool can_fuse(const Plan& plan, const Problem& p) {
@@ -90,7 +90,7 @@ Path choose_path(const Plan& plan, const Args& args, int64_t items, std::optiona
       (prefer == Path::fused && can_fuse(plan, p))) {
     return *prefer;
   }
-  if (on_cuda(plan) && plan.product_dtype != DType::float64) {
+  if (plan.device.is_cuda() && plan.product_dtype != DType::float64) {
     const GpuTimes times(plan, args, items);
     const double general = times.general();
     const double fused = can_fuse(plan, p) ? times.fused() : infinity<double>();
@@ -98,7 +98,8 @@ Path choose_path(const Plan& plan, const Args& args, int64_t items, std::optiona
     return fused <= general ? Path::fused : Path::general;
   }
   // Multiply-adds a pair.
-  const int64_t folded = int64_t{p.depth} * (on_cuda(plan) ? kHidden : p.hidden) * p.pair_channels;
+  const int64_t folded =
+      int64_t{p.depth} * (plan.device.is_cuda() ? kHidden : p.hidden) * p.pair_channels;
   const int64_t plain = int64_t{p.hidden} * p.hidden * (p.depth + p.pair_channels);
   return can_fold(plan, p) && p.depth <= kMostShallowDepth && folded < plain ? Path::shallow
                                                                              : Path::general;

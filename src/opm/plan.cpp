@@ -39,7 +39,7 @@ int64_t rows_in_whole_waves(const Plan& plan, const Problem& p, int64_t most, in
 
 Block choose_block(const Plan& plan, const Problem& p, int64_t items) {
   const Types types(plan);
-  const bool cuda = on_cuda(plan);
+  const bool cuda = plan.device.is_cuda();
   const int64_t rows = p.side[0].count, columns = p.side[1].count, H = p.padded_hidden;
   const int64_t operand = size_of(types.operand), accumulator = size_of(types.accumulator);
   const int64_t folded_residue = p.depth * H * p.padded_pair_channels * operand;
@@ -83,7 +83,7 @@ Plan plan(const Args& args, const DeviceProperties& device, std::optional<Path> 
   plan.dtype = args.residual ? args.residual->dtype : plan.product_dtype;
   if (plan.shape.count() == 0) return plan;
   const int64_t pairs = plan.shape.count() / plan.shape.from_end(1);
-  const int64_t items = pairs / plan.shape.from_end(2) / plan.shape.from_end(3);
+  const int64_t items = batch_of(plan).count();
   plan.path = choose_path(plan, args, items, prefer);
 
   const Problem p = sizes_of(plan, args, plan.path);

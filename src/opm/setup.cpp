@@ -68,7 +68,7 @@ void lay_out_weights(Arena& arena, Setup& setup, const Args& args, OutWeightForm
 
 Types::Types(const Plan& plan)
     : accumulator(plan.product_dtype == DType::float64 ? DType::float64 : DType::float32) {
-  operand = on_cuda(plan) ? plan.product_dtype : accumulator;
+  operand = plan.device.is_cuda() ? plan.product_dtype : accumulator;
   // A raw sum over the depth overflows float16. TF32 has its precision, and float32's range.
   outer = operand == DType::float16 ? DType::float32 : operand;
 }
@@ -80,7 +80,7 @@ Problem sizes_of(const Plan& plan, const Args& args, Path path) {
   p.channels = static_cast<int>(args.msa.shape.from_end(1));
   p.hidden = static_cast<int>(args.weights.a_weight.shape.size[0]);
   p.pair_channels = static_cast<int>(args.weights.out_weight.shape.size[0]);
-  const bool cuda = on_cuda(plan);
+  const bool cuda = plan.device.is_cuda();
   const int hidden_multiple = path == Path::general ? 8 : path == Path::fused ? 16 : kHidden;
   // cuBLASLt's fast kernels want every size to be a multiple of 8.
   const int depth_multiple = path == Path::general ? 8 : path == Path::fused ? kStageDepth : 1;
@@ -106,9 +106,8 @@ const void* place_weight(Arena& arena, PackJob& job) {
 Setup set_up(Arena& arena, const Plan& plan, const Args& args, const Problem& sizes,
              int64_t items_at_once, OutWeightForm out_weight, const Tensor* gradient,
              Strided* gradient_strides) {
-  Shape batch = plan.shape;
-  batch.rank -= 3;
-  Setup setup{plan, Types(plan), batch.count(), items_at_once, args.allow_tf32, sizes};
+  const Shape batch = batch_of(plan);
+  Setup setup{plan, Types(plan), batch.count(), args.allow_tf32, sizes};
   Problem& p = setup.problem;
   Strided unused;
   p.batch = stride_batch(batch, batched_inputs(args, gradient),
@@ -125,7 +124,7 @@ Setup set_up(Arena& arena, const Plan& plan, const Args& args, const Problem& si
   p.first_run_share = 1 / static_cast<float>(smaller(p.channels, 32));
   p.normalise = {args.convention, p.depth, args.count_eps};
   lay_out_weights(arena, setup, args, out_weight);
-  if (!on_cuda(plan)) {
+  if (!plan.device.is_cuda()) {
     setup.cells = PerThread::take(
         arena, plan,
         int64_t{kCellsPerTask} * (p.channels + p.hidden) * size_of(setup.types.accumulator));
@@ -138,7 +137,7 @@ void take_side(Arena& arena, Setup& setup, Side which, int64_t group, int64_t el
   Projected& side = p.side[static_cast<int>(which)];
   side.group = static_cast<int>(group);
   side.padded = round_up(side.count, side.group);
-  const int64_t rows = setup.items_at_once * p.padded_depth;
+  const int64_t rows = int64_t{p.items} * p.padded_depth;
   side.values = arena.take_bytes(rows * side.padded * p.padded_hidden * element_bytes);
   side.counts =
       arena.take_bytes(rows * ceil_div(side.padded, 16) * kTermsPitch * size_of(p.term_type));

@@ -7,7 +7,11 @@
 
 namespace scifuse::opm {
 
-inline bool on_cuda(const Plan& plan) { return plan.device.compute_capability > 0; }
+inline Shape batch_of(const Plan& plan) {
+  Shape batch = plan.shape;
+  batch.rank -= 3;
+  return batch;
+}
 
 // As few pieces of at most `most` as cover `size`, and as equal as `multiple` allows.
 inline int64_t even_piece(int64_t size, int64_t most, int64_t multiple = 1) {
@@ -48,9 +52,8 @@ struct Setup {
   const Plan& plan;  // the forward one
   Types types;
   int64_t batch_items;
-  int64_t items_at_once;
   bool allow_tf32;
-  Problem problem;
+  Problem problem;  // of a whole round
   PackJobs pack;
   PerThread cells;  // CPU: [kCellsPerTask, c + H]
   LibrarySpace library;
@@ -59,8 +62,8 @@ struct Setup {
   template <class Round>
   void for_each_round(Round round) const {
     Problem part = problem;
-    for (part.first_item = 0; part.first_item < batch_items; part.first_item += items_at_once) {
-      part.items = static_cast<int>(smaller(items_at_once, batch_items - part.first_item));
+    for (part.first_item = 0; part.first_item < batch_items; part.first_item += problem.items) {
+      part.items = static_cast<int>(smaller<int64_t>(problem.items, batch_items - part.first_item));
       round(part);
     }
   }

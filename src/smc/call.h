@@ -33,8 +33,6 @@ auto with_real(DType type, Body body) {
 
 inline constexpr int64_t kMostBlocks = int64_t{1} << 30;  // in one launch
 
-inline bool on_cuda(const Plan& plan) { return plan.device.compute_capability > 0; }
-
 // Calls body.template operator()<Spread>(bytes of dynamic shared memory). A wide state leaves room
 // for few blocks, so it is always spread; a narrow one only if the blocks are too few to fill the
 // device.
@@ -74,12 +72,12 @@ Job job_of(const FilterArgs& args);
 
 // On the CPU's resident path each thread has a workspace of one place, so they share no cache line.
 inline int64_t workspaces(const Plan& plan) {
-  return !on_cuda(plan) && plan.path == Path::resident ? plan.filters_at_once : 1;
+  return !plan.device.is_cuda() && plan.path == Path::resident ? plan.filters_at_once : 1;
 }
 
 template <class Real>
 Workspace<Real> lay_out(Arena& arena, const Plan& plan, const Job& job) {
-  const bool cuda = on_cuda(plan), wide = plan.model_width == 0;
+  const bool cuda = plan.device.is_cuda(), wide = plan.model_width == 0;
   Workspace<Real> work{};
   if (cuda && plan.path == Path::resident) return work;
   const int64_t places = plan.filters_at_once / workspaces(plan),

@@ -38,24 +38,24 @@ class Planner {
     const int D = job_.state_size;
     plan_.model_width =
         D > 0 && D <= 16 ? static_cast<int>(std::bit_ceil(larger<unsigned>(D, 2))) : 0;
-    if (on_cuda(plan_)) {
+    if (plan_.device.is_cuda()) {
       choose_for_cuda();
     } else {
       choose_for_cpu();
     }
     const double rate =
-        on_cuda(plan_) ? 5e10 * plan_.device.multiprocessors : 1e10 * plan_.device.threads;
+        plan_.device.is_cuda() ? 5e10 * plan_.device.multiprocessors : 1e10 * plan_.device.threads;
     plan_.seconds_per_step = static_cast<double>(filters_) * operations(plan_, job_) / rate +
-                             (on_cuda(plan_) ? 5e-6 : 0);
+                             (plan_.device.is_cuda() ? 5e-6 : 0);
     if (filters_ == 0) return;
 
     if (plan_.path == Path::resident) {
-      measure(on_cuda(plan_) ? kMostBlocks / tiles_ : plan_.device.threads);
+      measure(plan_.device.is_cuda() ? kMostBlocks / tiles_ : plan_.device.threads);
       return;
     }
     const int64_t most =
         std::clamp<int64_t>(kRoundBytes / bytes_per_filter(), 1, kMostBlocks / (2 * most_tiles_));
-    measure(on_cuda(plan_) && job_.series ? choose_crews(most) : most);
+    measure(plan_.device.is_cuda() && job_.series ? choose_crews(most) : most);
   }
 
  private:

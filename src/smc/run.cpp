@@ -148,7 +148,7 @@ void point_at(SeriesIo<Real>& io, const FilterOutputs& outputs, Keep keep) {
 void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
          const Resources& resources) {
   const Inputs inputs(args);
-  if (!on_cuda(plan)) check_covariances(inputs, args.random.time, 1);
+  if (!plan.device.is_cuda()) check_covariances(inputs, args.random.time, 1);
   const Strides strides(plan, inputs);
   with_real(plan.dtype, [&]<class Real>() {
     Call<StepIo, Real> call{plan, job_of(args), args.particles.device, resources};
@@ -187,7 +187,7 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
   if (begin < 0 || end < begin || end > length)
     fail<ValueError>("the range is [", begin, ", ", end, "); expected one within [0, ", length,
                      ")");
-  if (!on_cuda(plan) && begin == 0) check_covariances(inputs, args.random.time, length);
+  if (!plan.device.is_cuda() && begin == 0) check_covariances(inputs, args.random.time, length);
   const Strides strides(plan, inputs);
   with_real(plan.dtype, [&]<class Real>() {
     Call<SeriesIo, Real> call{plan, job_of(args), args.observations.device, resources};

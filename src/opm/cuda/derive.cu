@@ -13,11 +13,7 @@ __global__ void derive(const __grid_constant__ Problem p, const __grid_constant_
   SCIFUSE_NO_UNROLL
   for (int row = lane_index(); row < 2 * p.hidden; row += 32)
     job.add_entry<T, Accumulator<T>>(p, row, c, sums);
-  SCIFUSE_UNROLL
-  for (int step = 16; step > 0; step /= 2) {
-    sums.gain += __shfl_xor_sync(kFullWarp, sums.gain, step);
-    sums.shift += __shfl_xor_sync(kFullWarp, sums.shift, step);
-  }
+  sums = {warp_sum(sums.gain), warp_sum(sums.shift)};
   if (lane_index() == 0) job.write_norm(c, sums);
 }
 

@@ -21,22 +21,6 @@ __device__ inline double warp_max(double x) {
                           static_cast<int>(__reduce_max_sync(kFullWarp, low)) ^ unflip);
 }
 
-// Over each run of `lanes` lanes, a power of two. Runs padded with what is neutral give the same
-// bits.
-template <class T, class Combine>
-__device__ T reduce_lanes(T x, int lanes, Combine combine) {
-  SCIFUSE_UNROLL
-  for (int step = 16; step > 0; step /= 2) {
-    if (step < lanes) x = combine(x, __shfl_xor_sync(kFullWarp, x, step));
-  }
-  return x;
-}
-
-template <class T>
-__device__ T warp_sum(T x, int lanes = 32) {
-  return reduce_lanes(x, lanes, [](T a, T b) { return a + b; });
-}
-
 // Tells the compiler that the whole warp shares x, which can then stay out of each thread's own
 // registers.
 __device__ inline uint32_t uniform(uint32_t x) { return __reduce_or_sync(kFullWarp, x); }
