@@ -37,7 +37,8 @@ target_compile_options(scifuse_flags INTERFACE
 
 add_library(scifuse STATIC
   src/runtime/batch.cpp src/runtime/checks.cpp src/runtime/device.cpp src/runtime/threads.cpp
-  src/smc/covariance.cpp src/smc/inputs.cpp src/smc/plan.cpp src/smc/run.cpp src/smc/validate.cpp
+  src/smc/covariance.cpp src/smc/inputs.cpp src/smc/model_params.cpp src/smc/plan.cpp
+  src/smc/run.cpp src/smc/validate.cpp
   src/opm/backward.cpp src/opm/backward_plan.cpp src/opm/paths.cpp src/opm/setup.cpp
   src/opm/layout.cpp src/opm/plan.cpp src/opm/run.cpp src/opm/validate.cpp src/opm/cpu/gemm.cpp)
 target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas)
@@ -69,8 +70,8 @@ if(SCIFUSE_CUDA)
     single_row sum_parts fused/float fused/half fused/project_tiles fused/quantise fused/survey)
   list(TRANSFORM opm_kernels REPLACE ".+" "src/opm/cuda/\\0.cu")
   set_source_files_properties(${smc_kernels} PROPERTIES COMPILE_OPTIONS --fmad=false)
-  target_sources(scifuse PRIVATE ${smc_kernels} src/runtime/cuda.cpp
-    src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp
+  target_sources(scifuse PRIVATE ${smc_kernels} src/runtime/cuda.cpp src/runtime/launch.cpp
+    src/runtime/nvrtc.cpp src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp
     ${opm_kernels})
   target_include_directories(scifuse SYSTEM PRIVATE "${CUTLASS_ROOT}/source/include")
   target_link_libraries(scifuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
@@ -78,14 +79,18 @@ endif()
 
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   python/ext/module.cpp python/ext/arrays.cpp python/ext/opm.cpp python/ext/smc.cpp
-  python/ext/pacing.cpp)
+  python/ext/pacing.cpp python/ext/program.cpp)
 target_link_libraries(_core PRIVATE scifuse)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib;${CUDAToolkit_LIBRARY_DIR}")
+set_target_properties(_core PROPERTIES INSTALL_RPATH
+  "$ORIGIN/lib;$ORIGIN/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib;${CUDAToolkit_LIBRARY_DIR}")
 install(TARGETS _core LIBRARY DESTINATION scifuse)
 install(FILES ${OPENBLAS_FILES} DESTINATION scifuse/lib)
 install(FILES ${OPENBLAS_LICENSE} DESTINATION scifuse/lib RENAME LICENSE.openblas)
+# Users' models are compiled against these.
 install(DIRECTORY include DESTINATION scifuse)
+install(DIRECTORY "${XSIMD_INCLUDE}/xsimd" DESTINATION scifuse/include)
+install(FILES ${XSIMD_LICENSE} DESTINATION scifuse/include/xsimd)
 
 if(SCIFUSE_TESTS)
   enable_testing()

@@ -16,6 +16,7 @@ scifuse_package_path(nanobind_ROOT nanobind)
 find_package(nanobind CONFIG REQUIRED)
 
 scifuse_package_path(XSIMD_INCLUDE pythran)
+file(GLOB XSIMD_LICENSE "${XSIMD_INCLUDE}-*.dist-info/licenses/LICENSE")
 
 scifuse_package_path(OPENBLAS_ROOT scipy_openblas32)
 file(GLOB OPENBLAS_FILES "${OPENBLAS_ROOT}/lib/*.so*")

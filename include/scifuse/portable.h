@@ -7,11 +7,14 @@
 #include <cstring>
 #endif
 
+// Always inline; as the compiler sees fit; and never.
 #ifdef __CUDACC__
 #define SCIFUSE_INLINE __host__ __device__ __forceinline__
+#define SCIFUSE_SHARED __device__ inline
 #define SCIFUSE_COLD __host__ __device__ __noinline__
 #else
 #define SCIFUSE_INLINE inline __attribute__((always_inline))
+#define SCIFUSE_SHARED inline
 #define SCIFUSE_COLD __attribute__((noinline))
 #endif
 

@@ -7,15 +7,14 @@
 
 #include <optional>
 #include <string_view>
+#include <variant>
+#include <vector>
 
-#include "scifuse/runtime.h"
+#include "scifuse/smc/limits.h"
+#include "scifuse/smc/model_code.h"
 #include "scifuse/smc/scheme.h"
 
 namespace scifuse::smc {
-
-inline constexpr int64_t kMaxParticles = int64_t{1} << 28;
-inline constexpr int kMaxComponents = 256;
-inline constexpr int64_t kMaxLength = int64_t{1} << 30;  // of one call's series
 
 // A covariance matrix [..., n, n], or else `scale` squared times the identity.
 struct Covariance {
@@ -43,6 +42,28 @@ struct LinearGaussianArgs {
   bool starts_before_data = false;  // if not, a series predicts nothing at time 0
 };
 
+struct Parameter {
+  const char* name;
+  int rank;                     // of its own axes: 0, 1 or 2
+  std::optional<Tensor> array;  // float32 or float64
+  double number = 0;            // in its place, for rank 0
+};
+
+// A model whose code is compiled apart from the library, and is given CustomParams
+// (smc/custom_params.h). Its observations and inputs may have either floating type.
+struct CustomModelArgs {
+  ModelCode* code;
+  DType dtype;  // of the particles
+  int state_size;
+  int scratch_size;
+  double operations;  // for each particle and step, roughly
+  bool heavy;         // its kHeavy (smc/model.h)
+  std::vector<Parameter> parameters;
+  bool starts_before_data = false;
+};
+
+using ModelArgs = std::variant<LinearGaussianArgs, CustomModelArgs>;
+
 // Addresses Philox draws. Filter f of the batch uses the stream of `first_filter + f`.
 struct RandomStream {
   uint64_t key = 0;
@@ -63,6 +84,7 @@ struct Plan {
   DType dtype = DType::float32;
   Shape batch;
   int num_particles = 0;
+  int state_size = 0;
   int model_width = 0;  // state components held in registers; 0 for the model of run-time size
   int64_t filters_at_once = 0;
   int blocks_per_filter = 1;    // of a tiled series on a GPU
@@ -72,7 +94,7 @@ struct Plan {
 
 // Predicts, weights and resamples systematically.
 struct StepArgs {
-  LinearGaussianArgs model;
+  ModelArgs model;
   Tensor particles;              // [..., P, D]
   Tensor log_weights;            // [..., P], not necessarily normalised
   Tensor observation;            // [..., O]; NaN marks a missing component
@@ -125,7 +147,7 @@ struct Start {
 };
 
 struct FilterArgs {
-  LinearGaussianArgs model;
+  ModelArgs model;
   Tensor observations;           // [..., T, O]
   std::optional<Tensor> inputs;  // [..., T, U]
   std::optional<Start> start;

@@ -1,7 +1,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "arrays.h"
+#include "program.h"
 
 NB_MODULE(_core, module) {
   namespace nb = nanobind;
@@ -45,5 +45,6 @@ NB_MODULE(_core, module) {
 
   python::bind_arrays(module);
   python::bind_opm(module);
+  python::bind_program(module);
   python::bind_smc(module);
 }

@@ -1,11 +1,12 @@
 // Tuples hold what the Python side groups:
-//   arrays    A, C, Q, R, B, state_offset, observation_offset, and for a series the initial mean
-//   and cov random    key, t, first_filter, common_noise
+//   arrays  A, C, Q, R, B, state_offset, observation_offset, and to start a series initial_mean and
+//           initial_cov; or else a Program and its parameters
+//   random    key, t, first_filter, common_noise
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
-#include "arrays.h"
 #include "pacing.h"
+#include "program.h"
 #include "runtime/checks.h"
 
 namespace scifuse::python {
@@ -19,14 +20,17 @@ nb::handle item(const nb::tuple& tuple, Py_ssize_t index) {
   return found;
 }
 
-smc::LinearGaussianArgs model_of(Viewer& view, const nb::tuple& arrays) {
-  return {.A = view("A", item(arrays, 0)),
-          .C = view("C", item(arrays, 1)),
-          .Q = {view.optional("Q", item(arrays, 2))},
-          .R = {view.optional("R", item(arrays, 3))},
-          .B = view.optional("B", item(arrays, 4)),
-          .state_offset = view.optional("state_offset", item(arrays, 5)),
-          .observation_offset = view.optional("observation_offset", item(arrays, 6))};
+smc::ModelArgs model_of(Viewer& view, const nb::tuple& arrays) {
+  if (nb::isinstance<Program>(item(arrays, 0)))
+    return nb::cast<Program&>(item(arrays, 0)).bind(view, arrays);
+  return smc::LinearGaussianArgs{
+      .A = view("A", item(arrays, 0)),
+      .C = view("C", item(arrays, 1)),
+      .Q = {view.optional("Q", item(arrays, 2))},
+      .R = {view.optional("R", item(arrays, 3))},
+      .B = view.optional("B", item(arrays, 4)),
+      .state_offset = view.optional("state_offset", item(arrays, 5)),
+      .observation_offset = view.optional("observation_offset", item(arrays, 6))};
 }
 
 smc::RandomStream random_of(Viewer& view, nb::handle key_array, const nb::tuple& random) {
@@ -52,8 +56,10 @@ nb::tuple step(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple&
       .uniform = view.optional("uniform", item(draws, 1)),
       .predict = nb::cast<bool>(item(options, 2)),
   };
-  args.model.Q.scale = nb::cast<double>(item(options, 0));
-  args.model.R.scale = nb::cast<double>(item(options, 1));
+  if (auto* model = std::get_if<smc::LinearGaussianArgs>(&args.model)) {
+    model->Q.scale = nb::cast<double>(item(options, 0));
+    model->R.scale = nb::cast<double>(item(options, 1));
+  }
   const bool want_likelihood = nb::cast<bool>(item(options, 3));
   const Host host(adapter, item(data, 0), args.particles.device);
   const smc::Plan plan = smc::plan(args, host.properties(), preferences().smc);
@@ -92,7 +98,7 @@ nb::tuple resample(const nb::tuple& adapter, nb::handle log_weights, nb::handle 
 // The host overcommits, so there an allocation would succeed and the run be killed part-way.
 void check_memory(const smc::Plan& plan, const smc::FilterArgs& args) {
   const double length = static_cast<double>(args.observations.shape.from_end(2));
-  const double D = static_cast<double>(args.model.C.shape.from_end(1)), real = size_of(plan.dtype);
+  const double D = plan.state_size, real = size_of(plan.dtype);
   const double filters = static_cast<double>(plan.batch.count()),
                particles = filters * plan.num_particles;
   const double history =
@@ -131,23 +137,26 @@ nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple
                        .scheme = smc::scheme_named(scheme),
                        .ess_threshold = ess_threshold,
                        .keep = smc::keep_named(keep)};
-  const auto bit = [&](int k) { return (varying >> k & 1) != 0; };
-  args.model.time_varying = {bit(0), bit(1), bit(2), bit(3), bit(4), bit(5), bit(6)};
-  args.model.starts_before_data = starts_before_data;
+  std::visit([&](auto& model) { model.starts_before_data = starts_before_data; }, args.model);
+  if (auto* model = std::get_if<smc::LinearGaussianArgs>(&args.model)) {
+    const auto bit = [&](int k) { return (varying >> k & 1) != 0; };
+    model->time_varying = {bit(0), bit(1), bit(2), bit(3), bit(4), bit(5), bit(6)};
+    if (!start) {
+      model->initial_mean = view.optional("initial_mean", item(arrays, 7));
+      model->initial_cov = view.optional("initial_cov", item(arrays, 8));
+    }
+  }
   if (start) {
     args.start = {
         view("start.particles", item(*start, 0)), view("start.log_weights", item(*start, 1)),
         view("start.log_likelihood", item(*start, 2)), view("start.failed_at", item(*start, 3))};
-  } else {
-    args.model.initial_mean = view.optional("initial_mean", item(arrays, 7));
-    args.model.initial_cov = view.optional("initial_cov", item(arrays, 8));
   }
   const Host host(adapter, item(data, 0), args.observations.device);
   const smc::Plan plan = smc::plan(args, host.properties(), preferences().smc);
   check_memory(plan, args);
 
   const int64_t T = args.observations.shape.from_end(2), P = plan.num_particles,
-                D = args.model.C.shape.from_end(1);
+                D = plan.state_size;
   nb::list results;
   const auto add = [&]<class Element>(Element*& pointer, std::initializer_list<int64_t> own,
                                       DType type) {

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # empty(like, shape, strides, dtype), the stream, and the number of threads (0 for the default).
@@ -18,6 +18,31 @@ class OpmPath(enum.Enum):
     shallow = 0
     fused = 1
     general = 2
+
+class KernelKind(enum.Enum):
+    step = 0
+    step_packed = 1
+    step_prepare = 2
+    series_resident = 3
+    series_packed = 4
+    series_tiled = 5
+
+MAX_COMPONENTS: int
+MAX_ENTRIES: int
+
+class Program:
+    def __init__(
+        self,
+        compiler: Any,
+        real: str,
+        state_size: int,
+        scratch_size: int,
+        operations: float,
+        heavy: bool,
+        names: Sequence[str],
+        ranks: Sequence[int],
+        /,
+    ) -> None: ...
 
 class Preferences:
     isa: Isa | None
@@ -46,6 +71,8 @@ def cuda_device_count() -> int: ...
 def built_with_cuda() -> bool: ...
 def cpu_blas_name() -> str: ...
 def check_covariance(name: str, covariance: Any, definite: bool, /) -> None: ...
+def nvrtc_version() -> str: ...
+def compile_kernel(source: str, kernel: str, options: list[str], /) -> bytes: ...
 def check_convention(name: str, /) -> None: ...
 def smc_step(host: _Host, /, *arguments: Any) -> tuple[Any, Any, Any, Any]: ...
 def smc_resample(host: _Host, /, *arguments: Any) -> tuple[Any, Any]: ...

@@ -79,6 +79,11 @@ void copy(Device device, void* to, const void* from, std::size_t bytes) {
   check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copy");
 }
 
+void clear(Device device, void* memory, std::size_t bytes, void* stream) {
+  const DeviceGuard guard(device);
+  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(stream)), "clear memory");
+}
+
 std::size_t total_memory(Device device) {
   const DeviceGuard guard(device);
   std::size_t free = 0, total = 0;

@@ -20,6 +20,7 @@ void* allocate(Device device, std::size_t bytes);
 void release(Device device, void* memory) noexcept;
 void copy(Device device, void* to, const void* from, std::size_t bytes);
 
+void clear(Device device, void* memory, std::size_t bytes, void* stream);
 std::size_t total_memory(Device device);
 bool is_capturing(Device device, void* stream);
 void synchronise(Device device, void* stream);

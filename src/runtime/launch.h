@@ -3,8 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include <array>
-#include <atomic>
+#include <initializer_list>
 
 #include "scifuse/runtime.h"
 
@@ -30,63 +29,19 @@ struct Grid {
   bool persistent = false;  // blocks loop over the work, so launch only as many as run at once
 };
 
-// Asking takes microseconds, so the last answer is kept.
-template <auto Kernel>
-int blocks_that_fit(const Queue& queue, const Grid& grid, const cudaLaunchConfig_t& config) {
-  thread_local std::array<int, 4> asked{};
-  thread_local int answer = 0;
-  const std::array question{queue.device.cuda_index, grid.threads, grid.shared_bytes, grid.cluster};
-  if (question == asked) return answer;
-  int count = 0;
-  check(grid.cluster > 1 ? cudaOccupancyMaxActiveClusters(&count, Kernel, &config)
-                         : cudaOccupancyMaxActiveBlocksPerMultiprocessor(
-                               &count, Kernel, grid.threads, grid.shared_bytes),
-        "count a kernel's blocks");
-  asked = question;
-  return answer = std::max(count, 1) *
-                  (grid.cluster > 1 ? grid.cluster : queue.properties.multiprocessors);
-}
-
 // From Hopper on, the kernel may start while the one before it in the stream is ending, so it must
-// call await_previous_kernel() before it touches global memory.
+// call await_previous_kernel() before it touches global memory. `arguments` point to its arguments.
+void launch(const void* kernel, const Queue& queue, const Grid& grid,
+            std::initializer_list<const void*> arguments);
+
 template <auto Kernel, class... Arguments>
 void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments) {
-  const bool hopper = queue.properties.compute_capability >= 90;
-  static std::atomic<uint64_t> configured{0};  // a bit for each device
-  const uint64_t bit = queue.device.cuda_index < 64 ? uint64_t{1} << queue.device.cuda_index : 0;
-  if ((grid.shared_bytes > 32 * 1024 || grid.cluster > 8) && (configured & bit) == 0) {
-    cudaFuncAttributes kernel{};
-    check(cudaFuncGetAttributes(&kernel, Kernel), "load a kernel");
-    const auto room =
-        queue.properties.shared_bytes_per_block - static_cast<int>(kernel.sharedSizeBytes);
-    check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room),
-          "raise a kernel's shared memory");
-    if (hopper) {
-      check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-            "allow large clusters");
-    }
-    configured |= bit;
-  }
-
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  attributes[0].id = grid.together ? cudaLaunchAttributeCooperative
-                                   : cudaLaunchAttributeProgrammaticStreamSerialization;
-  (grid.together ? attributes[0].val.cooperative
-                 : attributes[0].val.programmaticStreamSerializationAllowed) = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  cudaLaunchConfig_t config{
-      .gridDim = dim3(static_cast<unsigned>(grid.blocks), grid.rows),
-      .blockDim = dim3(grid.threads, grid.thread_rows),
-      .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
-      .stream = static_cast<cudaStream_t>(queue.stream),
-      .attrs = attributes.data(),
-      .numAttrs = grid.cluster > 1 ? 2U : (hopper || grid.together ? 1U : 0U),
-  };
-  if (grid.persistent)
-    config.gridDim.x =
-        std::min<unsigned>(config.gridDim.x, blocks_that_fit<Kernel>(queue, grid, config));
-  check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launch a kernel");
+  [&]<class... Parameters>(void (*kernel)(Parameters...)) {
+    // As the kernel's own types. Temporaries last until the launch returns.
+    const auto address = [](const auto& argument) -> const void* { return &argument; };
+    launch(reinterpret_cast<const void*>(kernel), queue, grid,
+           {address(static_cast<const Parameters&>(arguments))...});
+  }(Kernel);
 }
 
 }  // namespace scifuse::cuda

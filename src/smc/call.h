@@ -4,6 +4,7 @@
 #include "runtime/arena.h"
 #include "scifuse/smc.h"
 #include "scifuse/smc/cuda/shape.h"
+#include "scifuse/smc/custom_params.h"
 #include "scifuse/smc/linear_gaussian.h"
 
 namespace scifuse::smc {
@@ -33,26 +34,6 @@ auto with_real(DType type, Body body) {
 
 inline constexpr int64_t kMostBlocks = int64_t{1} << 30;  // in one launch
 
-// Calls body.template operator()<Spread>(bytes of dynamic shared memory). A wide state leaves room
-// for few blocks, so it is always spread; a narrow one only if the blocks are too few to fill the
-// device.
-template <class M, class Body>
-void with_spread(const DeviceProperties& device, const typename M::Params& params, Holding holding,
-                 int particles, int summarised, int64_t blocks, Body body) {
-  const int threads = tile_threads(particles);
-  const auto bytes = [&](int spread) {
-    return SharedLayout<M>(params, holding, threads, draws_ahead<M>(spread))
-        .bytes(threads, summarised);
-  };
-  if constexpr (kNarrow<M>) {
-    if (particles > kChunk / 2 && blocks <= device.multiprocessors &&
-        kStaticSharedBytes + bytes(2) <= device.shared_bytes_per_block)
-      return body.template operator()<2>(bytes(2));
-  }
-  constexpr int kSpread = M::kWidth > 0 && !kNarrow<M> ? 2 : 1;
-  body.template operator()<kSpread>(bytes(kSpread));
-}
-
 // What sets the size of the workspace. Resampling alone has a state of size 0.
 struct Job {
   int state_size = 0;
@@ -60,9 +41,17 @@ struct Job {
   Scheme scheme = Scheme::systematic;
   bool series = false;
   bool summaries = false;
+  const CustomModelArgs* custom = nullptr;
 
   LinearGaussianParams sizes() const {
     return {.state_size = state_size, .observation_size = observation_size};
+  }
+
+  template <class Real>
+  SizedModel model(int width) const {
+    if (custom) return {{width, sizeof(Real), custom->heavy}, custom->scratch_size};
+    return with_model<Real>(
+        width, [&]<class M>() { return SizedModel{shape_of<M>(), M::scratch_size(sizes())}; });
   }
 };
 
@@ -82,11 +71,8 @@ Workspace<Real> lay_out(Arena& arena, const Plan& plan, const Job& job) {
   if (cuda && plan.path == Path::resident) return work;
   const int64_t places = plan.filters_at_once / workspaces(plan),
                 tiles = ceil_div(plan.num_particles, kTile);
-  if (wide || !cuda) {
-    work.scratch_pitch = round_up(
-        with_model<Real>(plan.model_width, [&]<class M>() { return M::scratch_size(job.sizes()); }),
-        32);
-  }
+  if (wide || !cuda)
+    work.scratch_pitch = round_up(job.model<Real>(plan.model_width).scratch_size, 32);
   work.particle_pitch =
       round_up(plan.num_particles, cuda ? kItems * tile_threads(plan.num_particles) : kPadding);
   work.state_pitch = cuda || wide ? job.state_size : plan.model_width;
@@ -117,7 +103,9 @@ struct Call {
   Device device;
   const Resources& resources;
   IoType<Real> io{};
-  LinearGaussianParams params{};
+  const void* params = nullptr;  // the model's: LinearGaussianParams or CustomParams
+
+  SizedModel model() const { return job.model<Real>(plan.model_width); }
 
   Workspace<Real> workspace(int index = 0) const {
     const std::size_t bytes = plan.workspace_bytes / workspaces(plan);

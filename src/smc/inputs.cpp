@@ -19,8 +19,13 @@ void Inputs::add_model(const LinearGaussianArgs& model) {
       varies.observation_offset);
 }
 
+void Inputs::add_model(const CustomModelArgs& model) {
+  for (const Parameter& parameter : model.parameters)
+    array.push_back({parameter.name, pointer_to(parameter.array), parameter.rank});
+}
+
 Inputs::Inputs(const StepArgs& args) {
-  add_model(args.model);
+  std::visit([&](const auto& model) { add_model(model); }, args.model);
   add(kParticles, "particles", &args.particles, 2);
   add(kLogWeights, "log_weights", &args.log_weights, 1);
   add(kObservation, "observation", &args.observation, 1);
@@ -36,7 +41,7 @@ Inputs::Inputs(const ResampleArgs& args) {
 }
 
 Inputs::Inputs(const FilterArgs& args) {
-  add_model(args.model);
+  std::visit([&](const auto& model) { add_model(model); }, args.model);
   add(kObservation, "observations", &args.observations, 1, true);
   add(kInputs, "inputs", pointer_to(args.inputs), 1, true);
   if (args.start) {
@@ -46,8 +51,10 @@ Inputs::Inputs(const FilterArgs& args) {
     add(kEarlierFailure, "start.failed_at", &args.start->failed_at, 0);
   } else {
     add(kParticles, "observations", nullptr, 0);
-    add(kInitialMean, "initial_mean", pointer_to(args.model.initial_mean), 1);
-    add(kInitialCov, "initial_cov", pointer_to(args.model.initial_cov), 2);
+    const auto* model = std::get_if<LinearGaussianArgs>(&args.model);
+    if (!model) return;
+    add(kInitialMean, "initial_mean", pointer_to(model->initial_mean), 1);
+    add(kInitialCov, "initial_cov", pointer_to(model->initial_cov), 2);
   }
 }
 

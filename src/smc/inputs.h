@@ -6,7 +6,7 @@
 
 namespace scifuse::smc {
 
-// The model's arrays come first. Those from kUniform on have types of their own.
+// Those from kUniform on have types of their own.
 enum Input : unsigned char {
   kParticles,
   kLogWeights,
@@ -26,12 +26,12 @@ enum Input : unsigned char {
   kEarlierLikelihood,
   kEarlierFailure,
   kReplicates,
-  kInputCount,
+  kFirstParameter,  // of a custom model; the others follow
 };
 
 struct Inputs {
-  std::array<Batched, kInputCount> array{};
-  std::array<bool, kInputCount> timed{};  // its first own axis is time
+  std::vector<Batched> array = std::vector<Batched>(kFirstParameter);
+  std::array<bool, kFirstParameter> timed{};  // its first own axis is time
 
   explicit Inputs(const StepArgs& args);
   explicit Inputs(const ResampleArgs& args);
@@ -44,6 +44,7 @@ struct Inputs {
  private:
   void add(Input input, const char* name, const Tensor* tensor, int rank, bool has_time = false);
   void add_model(const LinearGaussianArgs& model);
+  void add_model(const CustomModelArgs& model);
 };
 
 // Each checks all but the arrays' values, and returns the batch's shape.

@@ -17,8 +17,10 @@ constexpr double kMeeting = 0.5;
 // Roughly, in one step of one filter.
 double operations(const Plan& plan, const Job& job) {
   const double D = job.state_size, search = job.scheme == Scheme::systematic ? 0 : 1000;
-  const double each =
-      60 + search + D * (40 + 2 * D + job.observation_size) * (plan.model_width == 0 ? 2 : 1);
+  const double model =
+      job.custom ? job.custom->operations
+                 : D * (40 + 2 * D + job.observation_size) * (plan.model_width == 0 ? 2 : 1);
+  const double each = 60 + search + model;
   return (plan.num_particles + 64.0) * each * (plan.dtype == DType::float64 ? 3 : 1);
 }
 
@@ -35,7 +37,7 @@ class Planner {
         most_tiles_(larger<int64_t>(tiles_, ceil_div(slots, kTile))) {}
 
   void run() {
-    const int D = job_.state_size;
+    const int D = plan_.state_size = job_.state_size;
     plan_.model_width =
         D > 0 && D <= 16 ? static_cast<int>(std::bit_ceil(larger<unsigned>(D, 2))) : 0;
     if (plan_.device.is_cuda()) {
@@ -59,12 +61,12 @@ class Planner {
   }
 
  private:
+  SizedModel model() const { return job_.model<Real>(plan_.model_width); }
+
   int dynamic_bytes(Holding holding) const {
     const int threads = tile_threads(plan_.num_particles);
-    return with_model<Real>(plan_.model_width, [&]<class M>() {
-      return SharedLayout<M>(job_.sizes(), holding, threads)
-          .bytes(threads, job_.summaries ? job_.state_size : 0);
-    });
+    return SharedLayout(model(), holding, threads)
+        .bytes(threads, job_.summaries ? job_.state_size : 0);
   }
   bool fits(Holding holding) const {
     return kStaticSharedBytes + dynamic_bytes(holding) <= plan_.device.shared_bytes_per_block;
@@ -101,10 +103,8 @@ class Planner {
     constexpr int kReservedBytes = 1024, kMostResidentBlocks = 16;
     const int by_memory = (plan_.device.shared_bytes_per_block + kReservedBytes) /
                           (dynamic_bytes(kTiledSeries) + kStaticSharedBytes + kReservedBytes);
-    const int by_registers = with_model<Real>(plan_.model_width, [&]<class M>() {
-      return blocks_per_multiprocessor<M>(kTiledSeries, 1) * kTileThreads /
-             tile_threads(plan_.num_particles);
-    });
+    const int by_registers = blocks_per_multiprocessor(model(), kTiledSeries, 1) * kTileThreads /
+                             tile_threads(plan_.num_particles);
     return plan_.device.multiprocessors * std::min({by_memory, by_registers, kMostResidentBlocks});
   }
 
@@ -162,13 +162,23 @@ int size_at(const Tensor& tensor, int axis_from_end) {
   return static_cast<int>(tensor.shape.from_end(axis_from_end));
 }
 
+Job job_of(const ModelArgs& model) {
+  if (const auto* custom = std::get_if<CustomModelArgs>(&model))
+    return {.state_size = custom->state_size, .custom = custom};
+  const Tensor& C = std::get<LinearGaussianArgs>(model).C;
+  return {size_at(C, 1), size_at(C, 2)};
+}
+
 }  // namespace
 
-Job job_of(const StepArgs& args) { return {size_at(args.model.C, 1), size_at(args.model.C, 2)}; }
+Job job_of(const StepArgs& args) { return job_of(args.model); }
 Job job_of(const ResampleArgs& args) { return {.scheme = args.scheme}; }
 Job job_of(const FilterArgs& args) {
-  return {size_at(args.model.C, 1), size_at(args.model.C, 2), args.scheme, true,
-          args.keep >= Keep::summaries};
+  Job job = job_of(args.model);
+  job.scheme = args.scheme;
+  job.series = true;
+  job.summaries = args.keep >= Keep::summaries;
+  return job;
 }
 
 Plan plan(const StepArgs& args, const DeviceProperties& device, std::optional<Path> prefer) {
@@ -191,9 +201,10 @@ Plan plan(const FilterArgs& args, const DeviceProperties& device, std::optional<
   const Shape batch = validate(args);
   const int P =
       args.start ? size_at(args.start->particles, 2) : static_cast<int>(args.num_particles);
-  return complete(
-      {.device = device, .dtype = args.observations.dtype, .batch = batch, .num_particles = P},
-      job_of(args), P, size_at(args.observations, 2) + 1, prefer);
+  const Job job = job_of(args);
+  const DType dtype = job.custom ? job.custom->dtype : args.observations.dtype;
+  return complete({.device = device, .dtype = dtype, .batch = batch, .num_particles = P}, job, P,
+                  size_at(args.observations, 2) + 1, prefer);
 }
 
 }  // namespace scifuse::smc

@@ -2,48 +2,10 @@
 #include "runtime/cuda.h"
 #include "runtime/isa.h"
 #include "smc/call.h"
-#include "smc/inputs.h"
+#include "smc/model_params.h"
 
 namespace scifuse::smc {
 namespace {
-
-class Strides {
- public:
-  Strides(const Plan& plan, const Inputs& inputs) : inputs_(inputs) {
-    std::array<Strided*, kInputCount> each{};
-    for (int k = 0; k < kInputCount; ++k) each[k] = &strided_[k];
-    batch_ = stride_batch(plan.batch, inputs.array, each);
-  }
-
-  const BatchShape& batch() const { return batch_; }
-  const Strided& operator[](Input input) const { return strided_[input]; }
-
-  // With a first stride for time, from `time` on.
-  Strided over_time(Input input, int64_t time = 0) const {
-    Strided array = strided_[input];
-    if (inputs_.timed[input]) {
-      array.data = static_cast<const char*>(array.data) +
-                   time * array.stride[0] * size_of(inputs_[input].dtype);
-    } else {
-      std::shift_right(array.stride, array.stride + 3, 1);
-      array.stride[0] = 0;
-    }
-    return array;
-  }
-
-  // An output of `own` elements for each filter, as an input.
-  Strided dense(const void* data, int64_t own, std::array<int64_t, 2> stride = {}) const {
-    Strided array{data, {stride[0], stride[1]}};
-    for (int axis = 0; axis < batch_.rank; own *= batch_.size[axis++])
-      array.batch_stride[axis] = own;
-    return array;
-  }
-
- private:
-  const Inputs& inputs_;
-  std::array<Strided, kInputCount> strided_;
-  BatchShape batch_;
-};
 
 template <template <class> class IoType, class Real>
 void describe(Call<IoType, Real>& call, const Inputs& inputs, const Strides& strides,
@@ -65,39 +27,6 @@ void describe(Call<IoType, Real>& call, const Inputs& inputs, const Strides& str
                    inputs.has(kUniform) && inputs[kUniform].dtype == DType::float64};
 }
 
-LinearGaussianParams model_params(const LinearGaussianArgs& model, const Job& job,
-                                  const Strides& strides, int64_t time) {
-  using Params = LinearGaussianParams;
-  const TimeVarying& varies = model.time_varying;
-  int last_part = model.B || varies.state_offset ? Params::kDrift : Params::kMeasurement;
-  if (varies.A) last_part = Params::kTransition;
-  if (varies.Q) last_part = Params::kProcessNoise;
-  return {.state_size = job.state_size,
-          .observation_size = job.observation_size,
-          .input_size = model.B ? static_cast<int>(model.B->shape.from_end(1)) : 0,
-          .varying_parts = last_part + 1,
-          .sensor_varies = varies.C || varies.R,
-          .process_scale = model.Q.scale,
-          .observation_precision = 1 / model.R.scale,
-          .observation = strides.over_time(kObservation),
-          .observation_offset = strides.over_time(kObservationOffset, time),
-          .C = strides.over_time(kC, time),
-          .R = strides.over_time(kR, time),
-          .state_offset = strides.over_time(kStateOffset, time),
-          .B = strides.over_time(kB, time),
-          .inputs = strides.over_time(kInputs),
-          .A = strides.over_time(kA, time),
-          .Q = strides.over_time(kQ, time)};
-}
-
-bool shares_model(const LinearGaussianParams& params) {
-  return std::ranges::all_of(
-      std::array{&params.A, &params.C, &params.Q, &params.R, &params.state_offset},
-      [](const Strided* array) {
-        return std::ranges::all_of(array->batch_stride, [](int64_t stride) { return stride == 0; });
-      });
-}
-
 template <class CallType>
 void hand_over(const CallType& call) {
   if (call.plan.batch.count() == 0) return;
@@ -112,16 +41,29 @@ void hand_over(const CallType& call) {
 // The initial law is a transition with A = 0, and nothing observed.
 template <class Real>
 void draw_first_particles(const Call<SeriesIo, Real>& series, const Strides& strides) {
+  LinearGaussianParams params = series.job.sizes();
   Call<StepIo, Real> call{series.plan,      series.job,  series.device,
-                          series.resources, {series.io}, series.job.sizes()};
+                          series.resources, {series.io}, &params};
   call.io.time = kInitialTime;
   call.io.predict = true;
   call.io.log_likelihood = nullptr;
-  call.io.particles = call.params.state_offset = strides.over_time(kInitialMean);
-  call.params.observation_size = 0;
-  call.params.Q = strides.over_time(kInitialCov);
-  call.io.shares_model = shares_model(call.params);
+  call.io.particles = params.state_offset = strides.over_time(kInitialMean);
+  params.observation_size = 0;
+  params.Q = strides.over_time(kInitialCov);
+  call.io.shares_model = shares_model(params);
   hand_over(call);
+}
+
+// A custom model draws its first particles within its first step, and ignores these.
+void clear_particles(const Plan& plan, Device device, void* particles, void* stream) {
+  const std::size_t bytes =
+      plan.batch.count() * plan.num_particles * plan.state_size * size_of(plan.dtype);
+  if (bytes == 0) return;
+  if (!device.is_cuda()) {
+    std::memset(particles, 0, bytes);
+  } else if constexpr (kWithCuda) {
+    scifuse::cuda::clear(device, particles, bytes, stream);
+  }
 }
 
 template <class Real>
@@ -153,11 +95,12 @@ void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
   with_real(plan.dtype, [&]<class Real>() {
     Call<StepIo, Real> call{plan, job_of(args), args.particles.device, resources};
     describe(call, inputs, strides, args.random);
-    call.params = model_params(args.model, call.job, strides, args.random.time);
+    const ModelParams params(args.model, call.job, inputs, strides, args.random.time, false);
+    call.params = params.data();
     call.io.predict = args.predict;
     call.io.resample = true;
     call.io.normals = strides[kNormals];
-    call.io.shares_model = shares_model(call.params);
+    call.io.shares_model = params.is_shared();
     call.io.out_particles = static_cast<Real*>(outputs.particles);
     call.io.out_log_weights = static_cast<Real*>(outputs.log_weights);
     call.io.log_likelihood = outputs.log_likelihood;
@@ -193,15 +136,25 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
     Call<SeriesIo, Real> call{plan, job_of(args), args.observations.device, resources};
     SeriesIo<Real>& io = call.io;
     describe(call, inputs, strides, args.random);
-    point_at(io, outputs, args.keep);
-    if (begin == 0 && !args.start) draw_first_particles(call, strides);
+    const bool starts = begin == 0 && !args.start;
+    // A custom model then takes one step, with nothing predicted, observed or kept.
+    const bool only_starts = starts && call.job.custom && length == 0;
+    point_at(io, outputs, only_starts ? Keep::likelihood : args.keep);
+    if (starts && call.job.custom) {
+      clear_particles(plan, call.device, outputs.particles, resources.stream);
+    } else if (starts) {
+      draw_first_particles(call, strides);
+    }
 
-    call.params = model_params(args.model, call.job, strides, args.random.time);
+    const ModelParams params(args.model, call.job, inputs, strides, args.random.time, starts);
+    call.params = params.data();
     io.time += static_cast<uint32_t>(begin);
-    io.predict = io.time > 0 || args.model.starts_before_data;
+    const bool early =
+        std::visit([](const auto& model) { return model.starts_before_data; }, args.model);
+    io.predict = (io.time > 0 || early) && !only_starts;
     io.first_step = begin;
     io.length = length;
-    io.steps = static_cast<int>(end - begin);
+    io.steps = only_starts ? 1 : static_cast<int>(end - begin);
     io.filters = static_cast<uint32_t>(plan.batch.count());
     io.least_ess =
         args.ess_threshold < 1 ? args.ess_threshold * static_cast<double>(P) : infinity<double>();
@@ -211,10 +164,10 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
         begin > 0 ? strides.dense(outputs.log_likelihood, 1) : strides[kEarlierLikelihood];
     io.earlier_failed_at =
         begin > 0 ? strides.dense(outputs.failed_at, 1) : strides[kEarlierFailure];
-    if (begin > 0 || !args.start) {
+    if (begin > 0 || !args.start)
       io.particles = strides.dense(outputs.particles, P * io.state_size, {io.state_size, 1});
+    if (begin > 0 || (starts && !call.job.custom))
       io.log_weights = strides.dense(outputs.log_weights, P, {1});
-    }
     hand_over(call);
   });
 }

@@ -27,14 +27,22 @@ void check_random(const RandomStream& random, Named reference, const Shape& batc
   check_same_device(key, reference);
 }
 
-void check_types(const Inputs& inputs, Named reference) {
+// `reference` sets the device and, for the built-in model, the type.
+void check_types(const Inputs& inputs, Named reference, const CustomModelArgs* custom = nullptr) {
   check_real(reference);
-  for (int k = 0; k < kInputCount; ++k) {
+  for (int k = 0; k < kFirstParameter; ++k) {
     const auto input = static_cast<Input>(k);
     if (!inputs.has(input)) continue;
     check_same_device(inputs.named(input), reference);
     if (input <= kUniform) check_real(inputs.named(input));
-    if (input < kUniform) check_same_dtype(inputs.named(input), reference);
+    if (!custom && input < kUniform) check_same_dtype(inputs.named(input), reference);
+    if (custom && input <= kLogWeights) check_type(inputs.named(input), custom->dtype);
+  }
+  if (!custom) return;
+  for (const Parameter& parameter : custom->parameters) {
+    if (!parameter.array) continue;
+    check_same_device({parameter.name, *parameter.array}, reference);
+    check_real({parameter.name, *parameter.array});
   }
 }
 
@@ -50,6 +58,47 @@ void check_axes(const Inputs& inputs, Input input, const Shape& own, const char*
   if (shape.rank >= inputs.array[input].own_rank && ends_in(shape, own)) return;
   fail<ValueError>(inputs.array[input].name, " has shape ", shape, "; expected [..., ",
                    inputs.timed[input] ? "T, " : "", axes, "], ending in ", own, because);
+}
+
+void check_input_rows(const Inputs& inputs, int64_t length) {
+  if (!inputs.timed[kInputs] || length_of(inputs, kInputs) == length) return;
+  fail<ValueError>("inputs has ", length_of(inputs, kInputs),
+                   " rows; expected one for each of the ", length, " observations");
+}
+
+void check_entries(Named given, int rank, const char* axes) {
+  check_rank(given, rank, axes);
+  for (int axis = 1; axis <= rank; ++axis)
+    check_size(given.name, "entries along an axis", given.tensor.shape.from_end(axis), kMaxEntries);
+}
+
+void check_model(const CustomModelArgs& model, const Inputs& inputs, int64_t D, int64_t time,
+                 int64_t length) {
+  if (D != model.state_size) {
+    fail<ValueError>(inputs.array[kParticles].name, " has shape ", inputs[kParticles].shape,
+                     "; expected [..., P, D], with the model's D = ", model.state_size);
+  }
+  if (inputs.has(kNormals)) fail<ValueError>("normals is given, but a custom model draws its own");
+  check_size("model", "state components", D, kMaxComponents);
+  if (model.parameters.size() > kMaxParameters)
+    fail<ValueError>("model has ", model.parameters.size(), " parameters; expected at most ",
+                     kMaxParameters);
+  for (const Parameter& parameter : model.parameters) {
+    check_counter("a parameter's rank", parameter.rank, 0, parameter.array ? 2 : 0);
+    if (!parameter.array) continue;
+    const Named given{parameter.name, *parameter.array};
+    // The previous observations are such a matrix, with any number of rows.
+    check_rank(given, parameter.rank, parameter.rank == 1 ? "[..., n]" : "[..., m, n]");
+    for (int axis = 1; axis <= parameter.rank; ++axis)
+      check_counter(given.name, given.tensor.shape.from_end(axis), 0, kMaxLength);
+  }
+  check_entries(inputs.named(kObservation), 1, "[..., O]");
+  if (inputs.has(kInputs)) {
+    check_rank(inputs.named(kInputs), inputs.array[kInputs].own_rank, "[..., T, U]");
+    check_entries(inputs.named(kInputs), 1, "[..., U]");
+  }
+  check_input_rows(inputs, length);
+  check_time(time, length);
 }
 
 // For the `length` observations from `time`.
@@ -87,10 +136,7 @@ void check_model(const LinearGaussianArgs& model, const Inputs& inputs, int64_t 
     check_size("B", "input components", U, kMaxComponents);
     check_axes(inputs, kB, {D, U}, "D, U", for_state);
     check_axes(inputs, kInputs, {U}, "U", " for B [..., D, U]");
-    if (inputs.timed[kInputs] && length_of(inputs, kInputs) != length) {
-      fail<ValueError>("inputs has ", length_of(inputs, kInputs),
-                       " rows; expected one for each of the ", length, " observations");
-    }
+    check_input_rows(inputs, length);
   }
   check_time(time, length);
   for (int k = kA; k <= kObservationOffset; ++k) {
@@ -141,8 +187,10 @@ Keep keep_named(std::string_view name) {
 
 Shape validate(const StepArgs& args) {
   const Inputs inputs(args);
-  check_types(inputs, inputs.named(kParticles));
-  check_model(args.model, inputs, check_particles(inputs), args.random.time, 1);
+  check_types(inputs, inputs.named(kParticles), std::get_if<CustomModelArgs>(&args.model));
+  const int64_t D = check_particles(inputs);
+  std::visit([&](const auto& model) { check_model(model, inputs, D, args.random.time, 1); },
+             args.model);
   const Shape batch = broadcast_batch(inputs.array);
   check_random(args.random, inputs.named(kParticles), batch);
   return batch;
@@ -167,7 +215,8 @@ Shape validate(const ResampleArgs& args) {
 Shape validate(const FilterArgs& args) {
   Inputs inputs(args);
   const Named observations = inputs.named(kObservation);
-  check_types(inputs, observations);
+  const auto* custom = std::get_if<CustomModelArgs>(&args.model);
+  check_types(inputs, observations, custom);
   check_rank(observations, 2, "[..., T, O]");
   const int64_t length = length_of(inputs, kObservation);
   if (length > kMaxLength)
@@ -180,6 +229,9 @@ Shape validate(const FilterArgs& args) {
     D = check_particles(inputs);
     check_type(inputs.named(kEarlierLikelihood), DType::float64);
     check_type(inputs.named(kEarlierFailure), DType::int64);
+  } else if (custom) {
+    check_counter("num_particles", args.num_particles, 1, kMaxParticles);
+    D = custom->state_size;
   } else {
     for (const Input input : {kInitialMean, kInitialCov}) {
       if (!inputs.has(input))
@@ -187,10 +239,11 @@ Shape validate(const FilterArgs& args) {
     }
     check_counter("num_particles", args.num_particles, 1, kMaxParticles);
     check_rank(inputs.named(kA), 2, "[..., D, D]");
-    D = args.model.A.shape.from_end(1);
+    D = inputs[kA].shape.from_end(1);
     check_size("A", "state components", D, kMaxComponents);
   }
-  check_model(args.model, inputs, D, args.random.time, length);
+  std::visit([&](const auto& model) { check_model(model, inputs, D, args.random.time, length); },
+             args.model);
 
   Shape batch = broadcast_batch(inputs.array);
   if (args.replicates) {

@@ -11,10 +11,8 @@ class LinearGaussian {
   using Real = RealType;
   using Params = LinearGaussianParams;
   static constexpr int kWidth = Width;
-  // More lanes share each parameter load, but cost registers.
-  static constexpr int kLanes = Width * sizeof(Real) > 32                      ? 1
-                                : sizeof(Real) == 4 && Width > 0 && Width <= 4 ? 4
-                                                                               : 2;
+  static constexpr bool kHeavy = false;
+  static constexpr int kLanes = lanes_for<Real>(Width);
 
   static SCIFUSE_INLINE int scratch_size(const Params& params) { return Layout(params).end; }
 

@@ -20,24 +20,36 @@ struct Occasion {
 //   kWidth      state components held in registers, those past the state's size being zero; or 0
 //               for a state of run-time size, which stays in memory
 //   kLanes      particles that a GPU thread advances together: 1, 2 or 4
-//   transition(x, next, noise)   reads x[d], calls next.set(d, value) and noise.normals(group, z)
+//   kHeavy      whether a particle's step takes many hundreds of instructions; kLanes is then 1 or
+//   2 transition(x, next, noise)   reads x[d], calls next.set(d, value) and noise.normals(group, z)
 //   log_likelihood(x)            less the logarithm of constant(), the factor no particle affects
 //
-// The last two are generic over the number type. On a GPU a whole warp must first read x together.
-// Resampling copies a state's words and never looks
-// at them, so a model may keep integers, or a particle's own parameters, among its components.
-// The first particles come from a model too: one whose transition ignores x.
+// The last two are generic over the number type. In their place a model may have
+// advance(predict, x, next, noise), which does both and returns the change in log-weight.
+// On a GPU a whole warp must first read x together. Resampling copies a state's words and never
+// looks at them, so a model may keep a particle's own parameters among its components.
 template <class M>
 concept Model = requires(const typename M::Params& params, const BatchShape& batch,
                          const Occasion& occasion, typename M::Real* scratch, const M& model) {
   M::kWidth;
   M::kLanes;
+  M::kHeavy;
   M::scratch_size(params);
   M::parts(params, occasion);
   M::template prepare<SoloTeam>(int{}, params, batch, occasion, scratch);
   M(params, scratch);
   WeightSum{model.constant()};
 };
+
+// Such a model takes no normals from the caller, so it may draw anything, in any order.
+template <class M>
+concept DrawsFreely = M::kDrawsFreely;
+
+// More lanes share each parameter load, but cost registers.
+template <class Real>
+SCIFUSE_INLINE constexpr int lanes_for(int width) {
+  return width * sizeof(Real) > 32 ? 1 : sizeof(Real) == 4 && width > 0 && width <= 4 ? 4 : 2;
+}
 
 template <class M, class Team>
 SCIFUSE_INLINE void prepare_all(const typename M::Params& params, const BatchShape& batch,
@@ -51,15 +63,19 @@ SCIFUSE_INLINE void prepare_all(const typename M::Params& params, const BatchSha
 template <class M, class State, class Next, class Noise>
 SCIFUSE_INLINE auto advance(const M& model, bool predict, int state_size, const State& state,
                             Next& next, const Noise& noise) {
-  if (predict) {
-    model.transition(state, next, noise);
-  } else if constexpr (M::kWidth > 0) {
-    SCIFUSE_UNROLL
-    for (int d = 0; d < M::kWidth; ++d) next.set(d, state[d]);
+  if constexpr (requires { model.advance(predict, state, next, noise); }) {
+    return model.advance(predict, state, next, noise);
   } else {
-    for (int d = 0; d < state_size; ++d) next.set(d, state[d]);
+    if (predict) {
+      model.transition(state, next, noise);
+    } else if constexpr (M::kWidth > 0) {
+      SCIFUSE_UNROLL
+      for (int d = 0; d < M::kWidth; ++d) next.set(d, state[d]);
+    } else {
+      for (int d = 0; d < state_size; ++d) next.set(d, state[d]);
+    }
+    return model.log_likelihood(next);
   }
-  return model.log_likelihood(next);
 }
 
 }  // namespace scifuse::smc

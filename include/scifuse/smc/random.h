@@ -121,17 +121,23 @@ SCIFUSE_INLINE void draw_wholes(const Philox<W>& philox, const W (&particle)[N],
   }
 }
 
+// Above 0, and below 1 unless float32 rounds it up.
+template <class V>
+SCIFUSE_INLINE V unit_interval(const V& whole) {
+  using M = Math<V>;
+  using Real = typename M::Real;
+  constexpr auto kUnit = static_cast<Real>(sizeof(Real) == 4 ? 0x1p-31 : 0x1p-52);
+  return M::mul_add(M::abs(whole), M::splat(kUnit), M::splat(kUnit / 2));
+}
+
 // Box and Muller's method turns two such numbers into two standard normals: the first gives the
 // radius, and the second the angle. The tails end at 6.7 standard deviations in float32, 8.6 in
 // float64.
 template <class V>
 SCIFUSE_INLINE V normal_radius(const V& whole) {
   using M = Math<V>;
-  using Real = typename M::Real;
-  constexpr auto kUnit = static_cast<Real>(sizeof(Real) == 4 ? 0x1p-31 : 0x1p-52),
-                 kTwoLn2 = static_cast<Real>(1.3862943611198906);
-  return M::sqrt(M::abs_log2(M::mul_add(M::abs(whole), M::splat(kUnit), M::splat(kUnit / 2))) *
-                 M::splat(kTwoLn2));
+  constexpr auto kTwoLn2 = static_cast<typename M::Real>(1.3862943611198906);
+  return M::sqrt(M::abs_log2(unit_interval(whole)) * M::splat(kTwoLn2));
 }
 
 template <class V>
@@ -155,6 +161,34 @@ SCIFUSE_INLINE void draw_normals(const Stream& stream, const W& particle, uint32
   for (int k = 0; k < 4; k += 2) {
     normal[k] = normal_radius(normal[k]);
     rotate(normal[k], normal[k + 1]);
+  }
+}
+
+// Particles that want only N normals of a group, 1 or 2, share it. They lie 32 apart, as a GPU
+// thread's do, and the first of them names the draw.
+template <int N>
+struct Sharing {
+  static constexpr int kParticles = 4 / N, kSpan = 32 * kParticles;
+
+  static SCIFUSE_INLINE int leader(int particle) { return particle & ~(kSpan - 32); }
+  static SCIFUSE_INLINE int first_element(int particle) {
+    return (particle & (kSpan - 32)) / 32 * N;
+  }
+};
+
+// N of a group's normals, from element `first`, which is a multiple of N.
+template <class V, class W, int N>
+SCIFUSE_INLINE void draw_normals(const Stream& stream, const W& particle, uint32_t group, int first,
+                                 V (&normal)[N]) {
+  if constexpr (N == 4) {
+    draw_normals(stream, particle, group, normal);
+  } else {
+    V whole[4];
+    draw_wholes(Philox<W>(stream), {particle}, group, &whole);
+    V even = normal_radius(first < 2 ? whole[0] : whole[2]), odd = first < 2 ? whole[1] : whole[3];
+    rotate(even, odd);
+    normal[N - 1] = odd;
+    if (first % 2 == 0) normal[0] = even;
   }
 }
 

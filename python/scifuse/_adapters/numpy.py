@@ -62,6 +62,11 @@ def distinct(array: NDArray[Any]) -> NDArray[Any]:
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
+def snapshot(array: NDArray[Any]) -> NDArray[Any]:
+    """A read-only copy."""
+    return np.broadcast_to(distinct(array).copy(), array.shape)
+
+
 def cast(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
     if array.dtype == dtype:
         return array

@@ -20,10 +20,12 @@ class Backend:
     step: Any = staticmethod(lambda *groups: _core.smc_step(numpy_adapter.HOST, *groups, False))
     resample: Any = functools.partial(_core.smc_resample, numpy_adapter.HOST)
     filter: Any = functools.partial(_core.smc_filter, numpy_adapter.HOST)
+    traced_step, traced_filter = step, filter
 
     def __init__(self, real: str, device: Any) -> None:
         self.real = real
         self.index = numpy_adapter.cuda_index(device)
+        self.place: Any = self.index  # tells one backend's arrays from another's
 
     def put(self, given: Input | None, dtype: str | None = None) -> Any:
         """An input as the core takes it."""
@@ -36,6 +38,10 @@ class Backend:
             array = numpy_adapter.download(array)
         array = numpy_adapter.cast(array, dtype)
         return array if self.index is None else numpy_adapter.upload(array, self.index)
+
+    def beside(self, given: Input, result: Any) -> Any:
+        """An input, in the type and the place of a result."""
+        return numpy_adapter.cast(given.array, result.dtype)
 
     def parameters(self, model: LinearGaussian) -> tuple[Any, ...]:
         slot = (self.real, self.index)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,29 +9,18 @@ import numpy as np
 
 from scifuse._adapters import library_of
 from scifuse.smc import _statistics
-from scifuse.smc._backend import Backend, choose, fetch
-from scifuse.smc._inputs import Input, integer, read, text
-from scifuse.smc._linear_gaussian import NAMES, LinearGaussian, check_model
+from scifuse.smc._backend import fetch
+from scifuse.smc._inputs import Input, integer, read
+from scifuse.smc._linear_gaussian import LinearGaussian
 from scifuse.smc._result import OUTPUTS, FilterResult, History
+from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun
 
-# The options that a continued run inherits.
-_DEFAULTS: dict[str, Any] = {
-    "key": None,
-    "scheme": "systematic",
-    "ess_threshold": 0.5,
-    "keep": "summaries",
-    "replicates": None,
-    "first_filter": 0,
-    "common_noise": False,
-    "device": None,
-    "dtype": None,
-}
 # Covariances and quantiles see about this many numbers of the history at a time.
 _PIECE = 1 << 22
 
 
 def filter(
-    model: LinearGaussian,
+    model: Any,
     observations: Any,
     *,
     num_particles: int | None = None,
@@ -43,7 +31,9 @@ def filter(
     keep: str | None = None,
     covariance: bool = False,
     quantiles: Any = None,
+    expect: Callable[..., Any] | None = None,
     replicates: int | None = None,
+    y_prev: Any = None,
     start: FilterResult | None = None,
     progress: bool = False,
     first_filter: int | None = None,
@@ -57,12 +47,12 @@ def filter(
     broadcast as in NumPy.
 
     Args:
-        model: The state-space model.
+        model: `smc.LinearGaussian`, or an instance of an `@smc.model`.
         observations: `[..., T, O]`, or `[T]` or a scalar if O is 1. NaN marks what is missing.
         num_particles: For each filter. Required, unless there is a `start`.
         key: An integer, or a tensor of one. By default it is drawn from the generator of torch, for
             tensors, or of NumPy.
-        inputs: `[..., T, U]`, or `[T]` if U is 1: a row for each observation, if the model has `B`.
+        inputs: `[..., T, U]`, or `[T]` if U is 1: a row for each observation, for `B` or `u`.
         scheme: "systematic" (the default), "stratified", "multinomial" or "residual".
         ess_threshold: A filter resamples when its effective sample size falls below this share of
             its particles: 0.5 by default, 1 for always and 0 for never.
@@ -70,13 +60,16 @@ def filter(
             variance and effective sample size; or "history", which adds every particle.
         covariance: Also computes each step's covariance matrix.
         quantiles: Levels between 0 and 1, at which to compute each step's quantiles.
+        expect: For an `@smc.model`: a function of `x`, and of `t`, `u`, `y` or `model` if it names
+            them. The result's `expectation` holds its weighted mean at each step.
+        y_prev: `[..., O]`: the observation before the first, for a model that takes it. By default
+            it is the last of `start`, or else NaN.
         replicates: Repeats the whole batch with other noise, along a new first axis.
         start: An earlier result to go on from, with the same bits as one long run. Its key and its
             other options are the defaults.
         progress: Shows a progress bar. It needs tqdm.
         first_filter, common_noise, device, dtype: As for `step`.
     """
-    check_model(model)
     if start is not None and not isinstance(start, FilterResult):
         raise TypeError(f"start is a {type(start).__name__}; expected the result of smc.filter")
     given = (
@@ -90,26 +83,25 @@ def filter(
         device,
         dtype,
     )
-    inherited = _DEFAULTS if start is None else start._settings
+    inherited = DEFAULTS if start is None else start._settings
     settings: dict[str, Any] = {
         name: inherited[name] if value is None else value
-        for name, value in zip(_DEFAULTS, given, strict=True)
+        for name, value in zip(DEFAULTS, given, strict=True)
     }
-    series = _as_series("observations", observations, model.C, -2, "O")
-    controls = None if inputs is None else _as_series("inputs", inputs, model.B, -1, "U")
-
     earlier = None if start is None else start._start()
-    values = (observations, inputs, earlier and earlier[0].array, *model._arrays, settings["key"])
-    backend = choose(
-        values, (series, controls, *model._inputs), settings["device"], settings["dtype"]
-    )
-    key_array, number = backend.key(settings["key"])
-    settings["key"] = number if key_array is None else key_array
-    settings["dtype"] = backend.real
-    count = _particle_count(num_particles, earlier, replicates, inherited["replicates"])
+    particles = earlier and earlier[0].array
+    if not isinstance(model, LinearGaussian):
+        run: Run = TracedRun(
+            model, settings, observations, inputs, particles, start, y_prev, expect
+        )
+    elif expect is None and y_prev is None:
+        run = BuiltInRun(model, settings, observations, inputs, particles)
+    else:
+        raise TypeError("expect and y_prev are for an @smc.model, but model is smc.LinearGaussian")
+    series, controls = run.series, run.controls
+    run.count = _particle_count(num_particles, earlier, replicates, inherited["replicates"])
     levels = None if quantiles is None else _levels(quantiles)
 
-    run = _Run(model, backend, settings, count, (key_array, number))
     t = 0 if start is None else start.t
     bar = _progress_bar(series.array.shape[-2]) if progress else contextlib.nullcontext()
     with bar as run.progress:
@@ -117,89 +109,9 @@ def filter(
             result = _with_statistics(run, series, controls, earlier, t, bool(covariance), levels)
         else:
             result = run(series, controls, earlier, t, settings["keep"])
-    if backend.is_capturing():  # so that each replay of the graph refreshes them
-        _ = result.log_weights, result.history
+    if run.backend.is_capturing():  # so that each replay of the graph refreshes them
+        _ = result.log_weights, result.history, result.mean, result.variance
     return result
-
-
-class _Run:
-    """Calls the core, for the whole series or for a piece of it."""
-
-    progress: Callable[[int], Any] | None
-
-    def __init__(
-        self,
-        model: LinearGaussian,
-        backend: Backend,
-        settings: dict[str, Any],
-        count: int,
-        key: tuple[Any, int],
-    ) -> None:
-        self.model, self.backend, self.settings, self.count, self.key = (
-            model,
-            backend,
-            settings,
-            count,
-            key,
-        )
-        if not isinstance(settings["ess_threshold"], int | float | numbers.Real):
-            raise TypeError(f"ess_threshold is {settings['ess_threshold']!r}; expected a number")
-
-    def __call__(
-        self, series: Input, controls: Input | None, earlier: list[Input] | None, t: int, keep: str
-    ) -> FilterResult:
-        model, settings, put = self.model, self.settings, self.backend.put
-        start = earlier and (
-            put(earlier[0]),
-            put(earlier[1]),
-            put(earlier[2], "float64"),
-            put(earlier[3], "int64"),
-        )
-        replicates = None if start else settings["replicates"]
-        outputs = self.backend.filter(
-            (put(series), put(controls)),
-            self.backend.parameters(model),
-            start,
-            self.key[0],
-            (
-                self.key[1],
-                integer("t", t),
-                integer("first_filter", settings["first_filter"]),
-                bool(settings["common_noise"]),
-            ),
-            sum([1 << NAMES.index(name) for name in set(model.time_varying)]),
-            bool(model.starts_before_data),
-            self.count,
-            None if replicates is None else integer("replicates", replicates),
-            text("scheme", settings["scheme"]),
-            float(settings["ess_threshold"]),
-            text("keep", keep),
-            self.progress,
-        )
-        return FilterResult(
-            dict(zip(OUTPUTS, outputs, strict=False)), settings, t + series.array.shape[-2]
-        )
-
-
-def _as_series(name: str, value: Any, matrix: Any, axis: int, letter: str) -> Input:
-    """`value` with an axis of components, of which `matrix` gives the number."""
-    given = read(name, value)
-    shape = tuple(given.array.shape)
-    size = matrix.shape[axis] if matrix is not None and matrix.ndim >= 2 else 1
-    if size == 1 and len(shape) < 2:
-        return given._replace(array=given.array.reshape(math.prod(shape), 1))
-    if len(shape) < 2:
-        raise ValueError(
-            f"{name} has shape {shape}, which could be one row, {(1, *shape)}, or a series of "
-            f"single values, {(*shape, 1)}; expected [..., T, {letter}] with {letter} = {size}"
-        )
-    if size == 1 and shape[-1] != 1 and matrix is not None:
-        raise ValueError(
-            f"{name} has shape {shape}, which could be {shape[-2]} rows of {shape[-1]} components, "
-            f"or series of {shape[-1]} single values; the model has {letter} = 1, so for those "
-            f"pass {name}[..., None], of shape {(*shape, 1)}"
-        )
-    return given
 
 
 def _particle_count(
@@ -233,7 +145,7 @@ def _progress_bar(length: int) -> Iterator[Callable[[int], Any]]:
 
 
 def _with_statistics(
-    run: _Run,
+    run: Run,
     series: Input,
     controls: Input | None,
     earlier: list[Input] | None,
@@ -247,6 +159,10 @@ def _with_statistics(
     parts: dict[str, list[Any]] = {name: [] for name in kept}
 
     def add(history: History) -> None:
+        if result._angles:
+            history = history._replace(
+                particles=_statistics.unwrapped(*history[:2], result._angles)
+            )
         if covariance:
             parts.setdefault("covariance", []).append(_statistics.covariance(*history[:2]))
         if levels is not None:

@@ -89,6 +89,18 @@ def resample(ctx: Any, ancestors: Any, log_total: Tensor) -> Gradients:
     return (gradient.to(log_weights.dtype), *[None] * (len(ctx.needs_input_grad) - 1))
 
 
+class Refusing(torch.autograd.Function):
+    """Calls `run`, whose outputs depend on `tensors` but have no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Any, *tensors: Tensor) -> Any:
+        return tuple(run())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise NotImplementedError(f"an @smc.model {_BIASED}")
+
+
 def filter(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
     given = next((gradient for gradient in gradients if gradient is not None), None)
     return refuse_gradients(ctx, given, f"smc.filter {_BIASED}")

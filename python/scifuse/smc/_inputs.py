@@ -21,6 +21,8 @@ class Input(NamedTuple):
 
 
 def read(name: str, value: Any) -> Input:
+    if type(value) is Input:
+        return value
     if type(value) is not np.ndarray and first_tensor((value,)) is not None:
         if value.is_complex():
             raise TypeError(f"{name} has type {value.dtype}; expected real numbers")

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from scifuse import _core
 from scifuse._adapters import numpy as numpy_adapter
 from scifuse.smc._inputs import REALS, Input, read
@@ -130,13 +128,8 @@ class LinearGaussian:
         self._declare(state["declared"])
 
 
-def check_model(model: Any) -> None:
-    if not isinstance(model, LinearGaussian):
-        raise TypeError(f"model is a {type(model).__name__}; expected smc.LinearGaussian")
-
-
 def _snapshot(name: str, array: Any) -> Any:
-    copy = np.broadcast_to(numpy_adapter.distinct(array).copy(), array.shape)  # also read-only
+    copy = numpy_adapter.snapshot(array)
     if name in _MUST_BE_DEFINITE:
         real = copy if copy.dtype.name in REALS else numpy_adapter.cast(copy, float)
         _core.check_covariance(name, real, _MUST_BE_DEFINITE[name])

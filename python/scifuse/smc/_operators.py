@@ -1,12 +1,20 @@
 """The filter's calls as torch operators. `step`, `resample` and `filter` match `_core`'s."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from scifuse import _core
-from scifuse._adapters.torch import can_skip_dispatcher, define, host, needs_gradient, save_shapes
+from scifuse._adapters.torch import (
+    can_skip_dispatcher,
+    define,
+    host,
+    is_unwatched,
+    needs_gradient,
+    save_shapes,
+)
 from scifuse.smc import _gradients
 from scifuse.smc._linear_gaussian import RANKS
 
@@ -134,3 +142,24 @@ def filter(data: Any, arrays: Any, start: Any, key_array: Any, random: Any, *opt
     if options[-1] is not None:
         options[-1](data[0].shape[-2])
     return outputs
+
+
+def _run_traced(core: Any, groups: tuple[Any, ...], *others: Any) -> Any:
+    """A model's code cannot be an operator's argument, so this goes round the dispatcher."""
+    flat = (x for group in groups for x in (group if isinstance(group, tuple) else (group,)))
+    tensors = [x for x in flat if isinstance(x, Tensor)]
+    if not is_unwatched(tensors):
+        raise NotImplementedError(
+            "an @smc.model needs plain tensors, outside torch.func, torch.export and torch.jit; "
+            "for a batch, give its parameters or observations leading axes"
+        )
+    run = functools.partial(core, host(tensors[0]), *groups, *others)
+    return _gradients.Refusing.apply(run, *tensors) if needs_gradient(tensors) else run()
+
+
+def traced_step(data: Any, arrays: Any, draws: Any, *rest: Any) -> Any:
+    return _run_traced(_core.smc_step, (data, arrays, draws), *rest, False)
+
+
+def traced_filter(data: Any, arrays: Any, start: Any, key_array: Any, *rest: Any) -> Any:
+    return _run_traced(_core.smc_filter, (data, arrays, start, key_array), *rest)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from scifuse._adapters import library_of
+from scifuse.smc import _statistics
 from scifuse.smc._backend import fetch
 from scifuse.smc._inputs import Input, read
 from scifuse.smc._resample import resample
@@ -41,8 +42,16 @@ class FilterResult:
     ess: Any  # [..., T]: the effective sample size
     covariance: Any  # [..., T, D, D]
     quantiles: Any  # [..., T, Q, D]
+    expectation: Any  # [..., T, E]: of the function `expect`
     history: History | None
     t: int  # the number of observations so far, and so the time of the next
+
+    # Of an @smc.model: the core's columns (_trace.methods.Columns), the components that are angles,
+    # the size of an observation, and the last one if the model takes it.
+    _columns: tuple[int, tuple[int, ...], int] | None = None
+    _angles: tuple[int, ...] = ()
+    _observed: int | None = None
+    _previous: Any = None
 
     def __init__(self, outputs: dict[str, Any], settings: dict[str, Any], t: int) -> None:
         self._outputs = outputs
@@ -55,6 +64,9 @@ class FilterResult:
             value = self._fetch(name)
         elif name == "log_weights":
             value = self._normalised()
+        elif name == "expectation":
+            extra = self._columns[2] if self._columns else 0
+            value = self._raw("mean")[..., -extra:] if extra else None
         elif name == "history":
             value = self._history()
         else:
@@ -77,10 +89,22 @@ class FilterResult:
         return f"FilterResult(t={self.t}, log_likelihood={self.log_likelihood!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_outputs": {name: self._fetch(name) for name in self._outputs}}
+        read = self._fetch if self._columns is None else self._raw
+        return self.__dict__ | {"_outputs": {name: read(name) for name in self._outputs}}
+
+    def _raw(self, name: str) -> Any:
+        return fetch(self._outputs.get(name))
 
     def _fetch(self, name: str) -> Any:
-        return self.__dict__[name] if name in self.__dict__ else fetch(self._outputs.get(name))
+        if name in self.__dict__:
+            return self.__dict__[name]
+        raw = self._raw(name)
+        if raw is None or self._columns is None or name not in ("particles", "mean", "variance"):
+            return raw
+        size, angles, _ = self._columns
+        return _statistics.with_angles(
+            raw, size, () if name == "particles" else angles, name == "mean"
+        )
 
     def _normalised(self) -> Any:
         raw = self._fetch("raw_log_weights")
@@ -93,7 +117,11 @@ class FilterResult:
             fetch(self._outputs.pop(name)) for name in OUTPUTS[9:]
         )
         log_weights -= totals[..., None]
-        return History(particles, log_weights, ancestors)
+        return History(
+            particles[..., : self._columns[0]] if self._columns else particles,
+            log_weights,
+            ancestors,
+        )
 
     def _start(self) -> list[Input]:
         """The particles, log-weights, likelihood and failure to go on from."""

@@ -1,8 +1,35 @@
-"""Covariances and quantiles of weighted particles, by the array library's products and sorts."""
+"""What the array library adds to the core's summaries: angles, covariances and quantiles."""
 
+import math
 from typing import Any
 
 from scifuse._adapters import library_of
+
+
+def unwrapped(particles: Any, log_weights: Any, angles: tuple[int, ...]) -> Any:
+    """With each of these components within half a turn of its mean direction."""
+    xp = library_of(particles).xp
+    weights, columns = xp.exp(log_weights), [particles[..., d] for d in range(particles.shape[-1])]
+    for d in angles:
+        angle = xp.where(weights == 0, 0, columns[d])
+        centre = xp.arctan2((weights * xp.sin(angle)).sum(-1), (weights * xp.cos(angle)).sum(-1))
+        columns[d] = angle - 2 * math.pi * ((angle - centre[..., None]) / (2 * math.pi)).round()
+    return xp.stack(columns, -1)
+
+
+def with_angles(moments: Any, size: int, angles: tuple[int, ...], are_means: bool) -> Any:
+    """The state's means or variances. Those of each angle's cosine and sine follow its own."""
+    if not angles:
+        return moments[..., :size]
+    xp = library_of(moments).xp
+    own = moments[..., :size] + 0
+    for k, d in enumerate(angles):
+        cos, sin = moments[..., size + 2 * k], moments[..., size + 2 * k + 1]
+        # The variances add up to 1 - R^2, and a wrapped normal's variance is -log R^2.
+        own[..., d] = (
+            xp.arctan2(sin, cos) if are_means else -xp.log1p(-(cos + sin).clip(max=1 - 1e-7))
+        )
+    return own
 
 
 def covariance(particles: Any, log_weights: Any) -> Any:

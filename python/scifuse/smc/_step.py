@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 from scifuse.smc._backend import choose, fetch, on_torch
+from scifuse.smc._bound import Bound
 from scifuse.smc._inputs import Input, integer, read
-from scifuse.smc._linear_gaussian import LinearGaussian, check_model
+from scifuse.smc._linear_gaussian import LinearGaussian
+from scifuse.smc._model import parameters_of
 
 
 class StepResult(NamedTuple):
@@ -16,7 +18,7 @@ class StepResult(NamedTuple):
 
 
 def step(
-    model: LinearGaussian,
+    model: Any,
     particles: Any,
     log_weights: Any,
     observation: Any,
@@ -24,6 +26,7 @@ def step(
     key: Any = None,
     t: int | None = None,
     inputs: Any = None,
+    y_prev: Any = None,
     first_filter: int = 0,
     common_noise: bool = False,
     device: Any = None,
@@ -35,7 +38,7 @@ def step(
     and broadcast as in NumPy.
 
     Args:
-        model: The state-space model.
+        model: `smc.LinearGaussian`, or an instance of an `@smc.model`.
         particles: `[..., P, D]`.
         log_weights: `[..., P]`. They need not be normalised.
         observation: `[..., O]`, or a scalar if O is 1. NaN marks a component that is missing.
@@ -43,14 +46,15 @@ def step(
             the generator of torch, for tensors, or of NumPy.
         t: The observation's index, from 0; required with a key. At 0 the particles already stand
             for the observed state, so nothing is predicted unless the model `starts_before_data`.
-        inputs: `[..., U]`, or a scalar if U is 1: the control input, if the model has `B`.
+        inputs: `[..., U]`, or a scalar if U is 1: the model's input, for `B` or `u`.
+        y_prev: `[..., O]`: the observation before, for a model that takes it.
         first_filter: The index of the batch's first filter, for a batch that is run in pieces.
         common_noise: Gives every filter the same draws.
         device: Where to compute, such as "cuda". NumPy inputs still give NumPy results.
         dtype: float32 or float64. By default float64, unless every floating array is float32.
     """
-    check_model(model)
-    if t is None and (key is not None or model.time_varying):
+    built_in = isinstance(model, LinearGaussian)
+    if t is None and (key is not None or (built_in and model.time_varying)):
         why = (
             "every step would draw the same noise"
             if key is not None
@@ -58,12 +62,16 @@ def step(
         )
         raise ValueError(f"t is required with a key or a time-varying model, or {why}")
     time = 0 if t is None else integer("t", t)
-    predict = t is None or time > 0 or bool(model.starts_before_data)
-    if model.time_varying:
-        model = model._at(time)
-
+    predict = t is None or time > 0 or bool(getattr(model, "starts_before_data", False))
     random = (time, integer("first_filter", first_filter), bool(common_noise))
     options = (1.0, 1.0, predict, True)
+    if not built_in:
+        given = (particles, log_weights, observation, inputs, y_prev)
+        return _traced_step(model, given, key, t is not None, random, options, device, dtype)
+    if y_prev is not None:
+        raise TypeError("y_prev is for an @smc.model, but model is smc.LinearGaussian")
+    if model.time_varying:
+        model = model._at(time)
     if model._tensor_type is not None and device is None and dtype is None and inputs is None:
         # Tensors that need no conversion are the usual case, where every microsecond counts.
         ready, tensors = (particles, log_weights, observation), on_torch()
@@ -84,6 +92,47 @@ def step(
     outputs = backend.step(
         (put(data[0]), put(data[1]), put(data[2]), put(data[3])),
         backend.parameters(model),
+        (None, None, key_array),
+        (key, *random),
+        options,
+    )
+    return StepResult(fetch(outputs[0]), fetch(outputs[1]), fetch(outputs[2]))
+
+
+def _traced_step(
+    model: Any,
+    given: tuple[Any, ...],
+    key: Any,
+    has_time: bool,
+    random: tuple[Any, ...],
+    options: tuple[Any, ...],
+    device: Any,
+    dtype: Any,
+) -> StepResult:
+    own = parameters_of(model)
+    particles, log_weights = read("particles", given[0]), read("log_weights", given[1])
+    rows = [
+        None if value is None and name != "observation" else read(name, value)
+        for name, value in zip(("observation", "inputs", "y_prev"), given[2:], strict=True)
+    ]
+    backend = choose(
+        (*given, *own.arrays, key), (particles, log_weights, *rows, *own.inputs), device, dtype
+    )
+    shapes: list[Any] = [row and tuple(row.array.shape[-1:]) for row in rows]
+    bound = Bound(model, backend, shapes[0], shapes[1], "filter")
+    y, u, previous = (row and _as_vector(row.name, row) for row in rows)
+    if "t" in bound.trace.uses and not has_time:
+        raise ValueError("t is required, since the model uses it")
+    if "y_prev" not in bound.trace.uses:
+        previous = None
+    elif previous and y and previous.array.shape[-1] == y.array.shape[-1]:
+        previous = previous._replace(array=previous.array[..., None, :])
+    else:
+        raise ValueError("y_prev is required, of the observation's size, since the model takes it")
+    key_array, key = backend.key(key)
+    outputs = backend.traced_step(
+        (backend.put(particles), backend.put(log_weights), bound.put(y), bound.put(u)),
+        bound.arrays(previous),
         (None, None, key_array),
         (key, *random),
         options,

@@ -19,13 +19,15 @@ class TorchBackend(Backend):
     step = staticmethod(_operators.step)
     resample = staticmethod(_operators.resample)
     filter = staticmethod(_operators.filter)
+    traced_step = staticmethod(_operators.traced_step)
+    traced_filter = staticmethod(_operators.traced_filter)
 
     def __init__(
         self, like: Tensor, inputs: Iterable[Input | None], device: Any, dtype: Any
     ) -> None:
         self.real = real_type(inputs, dtype, torch_adapter.autocast_type(like) is not None)
         self.device = device
-        self.home = like.device if device is None else torch.device(device)
+        self.place = self.home = like.device if device is None else torch.device(device)
 
     def put(self, given: Input | None, dtype: str | None = None) -> Any:
         if given is None:
@@ -37,6 +39,9 @@ class TorchBackend(Backend):
         if self.device is None and array.dtype is wanted:
             return array
         return torch_adapter.cast(array, self.device, wanted)
+
+    def beside(self, given: Input, result: Any) -> Any:
+        return self.put(given)
 
     def parameters(self, model: LinearGaussian) -> tuple[Any, ...]:
         return tuple([given and self._parameter(model, given) for given in model._inputs])

@@ -1,32 +1,25 @@
-// cuBLASLt, loaded on first use, so that importing the library needs neither it nor a driver.
+// The products, by cuBLASLt.
 #include "opm/gemm.h"
 
 #include <cublasLt.h>
-#include <dlfcn.h>
 
 #include <map>
 #include <mutex>
 
-#include "runtime/checks.h"
+#include "runtime/cuda_library.h"
 #include "runtime/launch.h"
 
 namespace scifuse::opm {
 namespace {
 
-void* find_symbol(const char* name) {
-  static void* const library = [] {
-    const std::string file = "libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR);
-    if (void* opened = dlopen(file.c_str(), RTLD_NOW)) return opened;
-    fail<std::runtime_error>("this shape needs ", file, ", which was not found; install CUDA ",
-                             CUBLAS_VER_MAJOR, " or a PyTorch built for it");
-  }();
-  if (void* symbol = dlsym(library, name)) return symbol;
-  fail<std::runtime_error>("cuBLASLt has no ", name);
+const scifuse::cuda::Library& cublas() {
+  static const scifuse::cuda::Library library("cublasLt", CUBLAS_VER_MAJOR, "this shape");
+  return library;
 }
 
 #define SCIFUSE_CUBLAS(function, ...)                                                             \
   [&] {                                                                                           \
-    static const auto pointer = reinterpret_cast<decltype(&function)>(find_symbol(#function));    \
+    static const auto pointer = cublas().find<decltype(function)>(#function);                     \
     const cublasStatus_t status = pointer(__VA_ARGS__);                                           \
     if (status != CUBLAS_STATUS_SUCCESS) fail<std::runtime_error>(#function " failed: ", status); \
   }()

@@ -3,6 +3,7 @@
 
 #include "runtime/isa.h"
 #include "runtime/threads.h"
+#include "scifuse/smc/cpu/functions.h"
 #include "scifuse/smc/cpu/weigh.h"
 #include "smc/call.h"
 
@@ -47,6 +48,17 @@ void split_round(const Round<Real>& round, const Io<Real>& io, int set, const Wa
   });
   round.for_each_filter([&](uint32_t place, uint32_t) {
     if (wanted(place)) work.residuals(io, place).template place<SoloTeam>(io.resampling.num_slots);
+  });
+}
+
+// Calls body.template operator()<Width>(the model's functions).
+template <class Arch, template <class> class IoType, class Real, class Body>
+void with_functions(const Call<IoType, Real>& call, const Body& body) {
+  with_model<Real>(call.plan.model_width, [&]<class M>() {
+    const void* functions = call.job.custom
+                                ? call.job.custom->code->on_cpu(call.plan.device.isa, M::kWidth)
+                                : &kFunctions<Arch, M>;
+    body.template operator()<M::kWidth>(*static_cast<const Functions<Real>*>(functions));
   });
 }
 

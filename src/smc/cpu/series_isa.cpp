@@ -2,7 +2,6 @@
 #include <atomic>
 #include <numeric>
 
-#include "scifuse/smc/cpu/advance.h"
 #include "scifuse/smc/cpu/ancestors.h"
 #include "scifuse/smc/cpu/weigh.h"
 #include "smc/cpu/schedule.h"
@@ -23,10 +22,11 @@ struct Interruption {
   }
 };
 
-template <class M, class Real = typename M::Real>
+template <int Width, class Real>
 struct Series {
   const SeriesIo<Real>& io;
-  const LinearGaussianParams& params;
+  const cpu::Functions<Real>& model;
+  const void* params;
   const Round<Real>& round;
   Interruption& interruption;
   const Workspace<Real>& work = round.work;
@@ -89,7 +89,7 @@ struct Series {
     const int64_t at = row * io.num_particles + first;
     const Rows<Real> states = states_after(place, item, step);
     if (step >= 0 || io.particles.data != particles)
-      states.template copy<M::kWidth>(first, count, particles + at * io.state_size, io.state_size);
+      states.template copy<Width>(first, count, particles + at * io.state_size, io.state_size);
     std::copy_n(log_weights(place, first), count, weights + at);
   }
 
@@ -112,15 +112,16 @@ struct Series {
                      [=](Real log_weight) { return log_weight - shift; });
       if (io.all_ancestors) std::iota(ancestors, ancestors + count, first);
     }
-    cpu::advance_tile<CompiledArch>(M(params, scratch(place)), {io.predict || step > 0,
-                                                                stream(item, step),
-                                                                first,
-                                                                count,
-                                                                io.state_size,
-                                                                from,
-                                                                {},
-                                                                to,
-                                                                own});
+    model.advance(params, scratch(place),
+                  {io.predict || step > 0,
+                   stream(item, step),
+                   first,
+                   count,
+                   io.state_size,
+                   from,
+                   {},
+                   to,
+                   own});
     if (!io.all_particles) return;
     write_tile(place, item, tile, io.all_particles, io.all_log_weights, io.row(item, step));
     std::copy_n(ancestors, count, io.all_ancestors + io.row(item, step) * io.num_particles + first);
@@ -144,15 +145,15 @@ struct Series {
     weights.sums[tile] = weighed.sum;
     weights.sums[io.num_tiles + tile] = weighed.squares;
     if (!io.mean || step < 0) return;
-    cpu::sum_moments<CompiledArch, M::kWidth>(weighed.scale, own, states, count, io.state_size,
-                                              moments(place, 0) + tile, io.num_tiles);
+    cpu::sum_moments<CompiledArch, Width>(weighed.scale, own, states, count, io.state_size,
+                                          moments(place, 0) + tile, io.num_tiles);
   }
 
   void conclude(uint32_t place, uint32_t item) const {
     const Weights weights = work.weights(io, place, step & 1);
     Ledger<Real>& ledger = work.ledgers[place];
     if (step < 0) ledger.open(io, item);
-    const WeightSum constant = step < 0 ? WeightSum{} : M(params, scratch(place)).constant();
+    const WeightSum constant = step < 0 ? WeightSum{} : model.constant(params, scratch(place));
     sum(place) = weights.place<SoloTeam>(io.num_particles,
                                          io.resampling.offset(io.batch, item, stream(item, step)));
     squares(place) = io.needs_squares
@@ -168,8 +169,7 @@ struct Series {
                                                [&](int tile) { return moments(place, d)[tile]; }));
     }
     if (step + 1 < io.steps)
-      prepare_all<M, SoloTeam>(params, io.batch, {item, io.first_step + step + 1, step < 0},
-                               scratch(place));
+      model.prepare(params, io.batch, {item, io.first_step + step + 1, step < 0}, scratch(place));
   }
 };
 
@@ -178,9 +178,9 @@ struct Series {
 template <Isa, class Real>
 void run_on_cpu(const Call<SeriesIo, Real>& call) {
   Interruption interruption{call.resources.interrupted};
-  with_model<Real>(call.plan.model_width, [&]<class M>() {
+  cpu::with_functions<CompiledArch>(call, [&]<int Width>(const cpu::Functions<Real>& model) {
     cpu::for_each_round(call, [&](const Round<Real>& round) {
-      Series<M>{call.io, call.params, round, interruption}.run();
+      Series<Width, Real>{call.io, model, call.params, round, interruption}.run();
     });
   });
 }

@@ -1,5 +1,4 @@
 // One step on the CPU, or resampling alone.
-#include "scifuse/smc/cpu/advance.h"
 #include "scifuse/smc/cpu/ancestors.h"
 #include "scifuse/smc/cpu/weigh.h"
 #include "smc/cpu/schedule.h"
@@ -10,17 +9,18 @@ namespace {
 using cpu::Round;
 using cpu::Rows;
 
-template <class M, class Real = typename M::Real>
+template <int Width, class Real>
 struct Step {
   const StepIo<Real>& io;
-  const LinearGaussianParams& params;
+  const cpu::Functions<Real>& model;
+  const void* params;
   const Round<Real>& round;
   const Workspace<Real>& work = round.work;
 
   void run() const {
     if (io.out_particles) {
       round.for_each_filter([&](uint32_t place, uint32_t item) {
-        prepare_all<M, SoloTeam>(params, io.batch, {item, 0, true}, scratch(place));
+        model.prepare(params, io.batch, {item, 0, true}, scratch(place));
       });
     }
     round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) {
@@ -49,7 +49,7 @@ struct Step {
     const Rows<Real> predicted{work.states_at(place), work.state_pitch, 1, work.state_pitch,
                                ancestors};
     Real* to = io.out_particles + (int64_t{item} * io.num_particles + first) * io.state_size;
-    predicted.template copy<M::kWidth>(ancestors ? 0 : first, count, to, io.state_size);
+    predicted.template copy<Width>(ancestors ? 0 : first, count, to, io.state_size);
   }
 
   void weigh(uint32_t place, uint32_t item, int tile) const {
@@ -61,11 +61,10 @@ struct Step {
       if (io.log_likelihood)
         weights.sums[io.num_tiles + tile] =
             cpu::weigh_tile<CompiledArch>(log_weights, count, nullptr).sum;
-      cpu::advance_tile<CompiledArch>(
-          M(params, scratch(place)),
-          {io.predict, io.stream(item), first, count, io.state_size,
-           given(io.particles, item, first), given(io.normals, item, first),
-           work.states_at(place) + int64_t{first} * work.state_pitch, log_weights});
+      model.advance(params, scratch(place),
+                    {io.predict, io.stream(item), first, count, io.state_size,
+                     given(io.particles, item, first), given(io.normals, item, first),
+                     work.states_at(place) + int64_t{first} * work.state_pitch, log_weights});
     }
     if (io.resample) {
       weights.sums[tile] =
@@ -86,7 +85,7 @@ struct Step {
             ? sum.log()
             : log_ratio(sum,
                         SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum(),
-                        M(params, scratch(place)).constant());
+                        model.constant(params, scratch(place)));
   }
 
   void fill(uint32_t place, uint32_t item, int first) const {
@@ -108,9 +107,10 @@ struct Step {
 
 template <Isa, class Real>
 void run_on_cpu(const Call<StepIo, Real>& call) {
-  with_model<Real>(call.plan.model_width, [&]<class M>() {
-    cpu::for_each_round(
-        call, [&](const Round<Real>& round) { Step<M>{call.io, call.params, round}.run(); });
+  cpu::with_functions<CompiledArch>(call, [&]<int Width>(const cpu::Functions<Real>& model) {
+    cpu::for_each_round(call, [&](const Round<Real>& round) {
+      Step<Width, Real>{call.io, model, call.params, round}.run();
+    });
   });
 }
 

@@ -2,12 +2,10 @@
 // side.
 #pragma once
 
-#include "runtime/launch.h"
 #include "scifuse/smc/cuda/packed.cuh"
 #include "scifuse/smc/cuda/resample.cuh"
 #include "scifuse/smc/cuda/step.cuh"
-#include "smc/call.h"
-#include "smc/cuda/packed_grid.h"
+#include "smc/cuda/kernels.cuh"
 
 namespace scifuse::smc {
 
@@ -38,40 +36,57 @@ void launch_filling(const Queue& queue, const StepIo<Real>& io, const Workspace<
       work);
 }
 
-template <class M, class Real>
+template <class Real>
+const void* step_kernel(const Call<StepIo, Real>& call, KernelKind kind, int spread = 1) {
+  return find_kernel(call, kind, spread, [&]<class M>() {
+    if constexpr (M::kWidth == 0) {
+      return kind == KernelKind::step ? address_of(cuda::step<M, 1>)
+                                      : address_of(cuda::step_prepare<M>);
+    } else {
+      if constexpr (shape_of<M>().narrow()) {
+        if (kind == KernelKind::step_packed) return address_of(cuda::step_packed<M>);
+        if (spread == 1) return address_of(cuda::step<M, 1>);
+      }
+      return address_of(cuda::step<M, 2>);
+    }
+  });
+}
+
+template <class Real>
 void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real> io,
                  const Workspace<Real>& work, int64_t filters) {
   const int tiles = io.num_tiles, threads = tile_threads(io.num_particles);
   io.launch_filters = static_cast<uint32_t>(filters);
-  if constexpr (kNarrow<M>) {
-    const auto packed = PackedShape::of<M>(call.params, io.num_particles, 1);
-    if (call.plan.path == Path::resident && packed.serves())
-      return launch<cuda::step_packed<M>>(queue, packed_grid(packed, filters), io, call.params);
+  const SizedModel model = call.model();
+  const bool wide = model.width == 0;
+  if (const auto packed = PackedShape::of(model, io.num_particles, 1);
+      model.narrow() && call.plan.path == Path::resident && packed.serves()) {
+    return launch(step_kernel(call, KernelKind::step_packed), queue, packed_grid(packed, filters),
+                  {&io, call.params});
   }
 
   // Blocks take one tile after another, unless they are few or have nothing to prepare. Clusters of
   // wide states do better when the device starts each wherever there is room.
   const auto launch_pass = [&](StepPass pass, int blocks_each, int cluster = 1) {
     io.launch_tasks = static_cast<uint32_t>(filters * blocks_each / cluster);
-    with_spread<M>(queue.properties, call.params, kStep, io.num_particles, 0, filters * tiles,
-                   [&]<int Spread>(int bytes) {
-                     launch<cuda::step<M, Spread>>(
-                         queue,
-                         {.blocks = filters * blocks_each,
-                          .threads = block_threads(kStep, Spread, threads),
-                          .shared_bytes = bytes,
-                          .cluster = cluster,
-                          .persistent = kNarrow<M> ? Spread == 1 : M::kWidth > 0 && cluster == 1},
-                         io, call.params, work, pass);
-                   });
+    const auto [spread, bytes] =
+        choose_spread(queue.properties, model, kStep, io.num_particles, 0, filters * tiles);
+    launch(step_kernel(call, KernelKind::step, spread), queue,
+           {.blocks = filters * blocks_each,
+            .threads = block_threads(kStep, spread, threads),
+            .shared_bytes = bytes,
+            .cluster = cluster,
+            .persistent = model.narrow() ? spread == 1 : !wide && cluster == 1},
+           {&io, call.params, &work, &pass});
   };
-  if constexpr (M::kWidth == 0)
-    launch<cuda::step_prepare<M>>(queue, {filters, 256}, io, call.params, work);
+  if (wide)
+    launch(step_kernel(call, KernelKind::step_prepare), queue, {filters, 256},
+           {&io, call.params, &work});
   if (!io.resample) return launch_pass(StepPass::weighted, tiles);
   if (call.plan.path == Path::resident) return launch_pass(StepPass::whole, tiles, tiles);
   launch_pass(StepPass::sums, tiles);
   launch_placing(queue, io, work, filters);
-  if constexpr (M::kWidth == 0) return launch_filling(queue, io, work, filters);
+  if (wide) return launch_filling(queue, io, work, filters);
   launch_pass(StepPass::offspring, tiles + helpers_for(io.num_particles));
 }
 
@@ -87,8 +102,7 @@ void run_on_cuda(const Call<StepIo, Real>& call) {
     const int64_t filters = smaller(at_once, plan.batch.count() - first);
     io.first_item = static_cast<uint32_t>(first);
     if (io.out_particles) {
-      with_model<Real>(plan.model_width,
-                       [&]<class M>() { launch_step<M>(queue, call, io, work, filters); });
+      launch_step(queue, call, io, work, filters);
       continue;
     }
     launch<cuda::resample_sum<Real>>(

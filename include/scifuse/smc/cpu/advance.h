@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "scifuse/smc.h"
 #include "scifuse/smc/cpu/lanes.h"
+#include "scifuse/smc/limits.h"
 #include "scifuse/smc/model.h"
 
 namespace scifuse::smc::cpu {
@@ -118,6 +118,8 @@ SCIFUSE_INLINE void store_state(Real* rows, int size, RegisterState<V, Capacity>
 // would be too long for the processor to overlap with the next.
 template <class V>
 class DrawnNoise {
+  using W = WordBatch<typename V::value_type, typename V::arch_type>;
+
  public:
   SCIFUSE_INLINE DrawnNoise(const Stream& stream, int first_particle, int count)
       : stream_(stream), philox_(stream), first_particle_(first_particle), count_(count) {}
@@ -130,27 +132,43 @@ class DrawnNoise {
     drawn_ = 0;
   }
 
-  SCIFUSE_INLINE void normals(int group, V (&z)[4]) const {
+  template <int N>
+  SCIFUSE_INLINE void normals(int group, V (&z)[N]) const {
     if (group >= kGroups) return draw_alone(group, z);
-    if ((drawn_ >> group & 1) == 0) draw(group);
+    if ((drawn_ >> group & 1) == 0) draw<N>(group);
+    const unsigned own = batch_ * V::size;
+    const V* kept = kept_[group][(own / Sharing<N>::kSpan * 32 + own % 32) / V::size] +
+                    Sharing<N>::first_element(own);
     SCIFUSE_UNROLL
-    for (int k = 0; k < 4; ++k) z[k] = kept_[group][batch_][k];
+    for (int k = 0; k < N; ++k) z[k] = kept[k];
   }
 
+  SCIFUSE_INLINE const Stream& own_stream() const { return stream_; }
+  SCIFUSE_INLINE W particle_of(int) const { return counting_from<W>(particle()); }
+
  private:
-  using W = WordBatch<typename V::value_type, typename V::arch_type>;
   static constexpr int kBatches = 512 / sizeof(V) * 2, kGroups = 8;
   // More batches overlap more of Philox's chains, until they no longer fit the registers.
   static constexpr int kTogether = 2;
 
+  static_assert(kBatches * V::size % Sharing<1>::kSpan == 0);
+
+  SCIFUSE_INLINE int particle() const { return first_particle_ + first_ + batch_ * V::size; }
+
+  // For the leaders of Sharing<N>.
+  template <int N>
   SCIFUSE_COLD void draw(int group) const {
-    const int first = first_particle_ + first_,
-              batches = smaller(int{kBatches}, ceil_div(count_ - first_, int{V::size}));
+    constexpr int kSpan = Sharing<N>::kSpan, kLanes = V::size;
+    const int first = first_particle_ + first_, count = smaller(kBatches * kLanes, count_ - first_),
+              batches = ceil_div(count / kSpan * 32 + smaller(count % kSpan, 32), kLanes);
     auto* const kept = kept_[group];
     for (int b = 0; b < batches; b += kTogether) {
       W particle[kTogether];
       SCIFUSE_UNROLL
-      for (int n = 0; n < kTogether; ++n) particle[n] = counting_from<W>(first + (b + n) * V::size);
+      for (int n = 0; n < kTogether; ++n) {
+        const unsigned rank = (b + n) * kLanes;
+        particle[n] = counting_from<W>(first + rank / 32 * kSpan + rank % 32);
+      }
       draw_wholes(philox_, particle, group, kept + b);
     }
     for (int b = 0; b < batches; ++b) {
@@ -164,8 +182,10 @@ class DrawnNoise {
     drawn_ |= 1U << group;
   }
 
-  SCIFUSE_COLD void draw_alone(int group, V (&z)[4]) const {
-    draw_normals(stream_, counting_from<W>(first_particle_ + first_ + batch_ * V::size), group, z);
+  template <int N>
+  SCIFUSE_COLD void draw_alone(int group, V (&z)[N]) const {
+    draw_normals(stream_, counting_from<W>(Sharing<N>::leader(particle())), group,
+                 Sharing<N>::first_element(particle()), z);
   }
 
   Stream stream_;
@@ -218,12 +238,14 @@ void advance_tile(const M& prepared, const TileTask<Real>& given) {
     store_state<kWidth>(task.to + k * (kWidth > 0 ? kWidth : task.state_size), task.state_size,
                         next);
   };
-  if (task.normals.data) {
-    Reader normals(task.normals, task.count);
-    for (int k = 0; k < task.count; k += kLanes) {
-      GivenNoise<V, (kWidth > 0 ? kWidth : kMaxComponents)> noise;
-      normals.read(k, noise.state);
-      advance_batch(k, noise);
+  if (!DrawsFreely<M> && task.normals.data) {
+    if constexpr (!DrawsFreely<M>) {
+      Reader normals(task.normals, task.count);
+      for (int k = 0; k < task.count; k += kLanes) {
+        GivenNoise<V, (kWidth > 0 ? kWidth : kMaxComponents)> noise;
+        normals.read(k, noise.state);
+        advance_batch(k, noise);
+      }
     }
   } else {
     DrawnNoise<V> noise(task.stream, task.first_particle, task.count);

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "scifuse/smc.h"
 #include "scifuse/smc/cpu/lanes.h"
 #include "scifuse/smc/io.h"
+#include "scifuse/smc/limits.h"
 
 namespace scifuse::smc::cpu {
 

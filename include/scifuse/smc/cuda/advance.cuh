@@ -16,7 +16,9 @@ __device__ Stream uniform_stream(const Io<Real>& io, uint32_t item) {
   return stream;
 }
 
-template <class Real, int Lanes, bool Ahead = false>
+// With `Striped`, the lanes' particles lie 32 apart, from a multiple of 32 Lanes plus the thread's
+// lane.
+template <class Real, int Lanes, bool Striped = false, bool Ahead = false>
 struct Noise {
   const Stream& stream;
   const Rows<Real>* given;  // the caller's normals, or null to draw them
@@ -50,6 +52,30 @@ struct Noise {
     SCIFUSE_UNROLL
     for (int e = 0; e < 4 * Lanes; ++e) z[e % 4].lane[e / 4] = four[e / 4].element[e % 4];
   }
+
+  // The rest is for a model that draws freely.
+  template <int N>
+  __device__ void normals(int group, Pack<Real, Lanes> (&z)[N]) const {
+    using Share = Sharing<N>;
+    constexpr int kTogether = Striped ? smaller(Lanes, Share::kParticles) : 1;
+    SCIFUSE_UNROLL
+    for (int k = 0; k < Lanes; k += kTogether) {
+      const int own = particle.lane[k], leader = Share::leader(own),
+                first = Share::first_element(own);
+      Vector<Real, kTogether * N> part;
+      if (Ahead && group == 0) {
+        part = *reinterpret_cast<const decltype(part)*>(ahead[32 * k - (own - leader)].element +
+                                                        first);
+      } else {
+        draw_normals<Real, uint32_t>(stream, leader, group, first, part.element);
+      }
+      SCIFUSE_UNROLL
+      for (int e = 0; e < kTogether * N; ++e) z[e % N].lane[k + e / N] = part.element[e];
+    }
+  }
+
+  __device__ const Stream& own_stream() const { return stream; }
+  __device__ uint32_t particle_of(int k) const { return particle.lane[k]; }
 };
 
 // A block's dynamic shared memory, and the `count` particles from `first` that it holds.
@@ -82,7 +108,8 @@ struct Block {
     // Otherwise the compiler derives this address anew, from a special register, at each use.
     auto* const memory =
         static_cast<unsigned char*>(__cvta_shared_to_generic(uniform(shared_address(start))));
-    const SharedLayout<M> at(params, holding, workers / Spread, Ahead);
+    const SharedLayout at({shape_of<M>(), M::scratch_size(params)}, holding, workers / Spread,
+                          Ahead);
     scratch = reinterpret_cast<Real*>(memory);
     scratch_size = static_cast<int>(uniform(M::scratch_size(params)));
     marks = reinterpret_cast<int*>(memory + at.marks);
@@ -143,7 +170,7 @@ struct Block {
       // In global memory there is no spare row to write, so those lanes do the last one's work.
       const Index own = Index::from(
           [&](int k) { return kInShared ? row.lane[k] : smaller(row.lane[k], count - 1); });
-      const Noise<Real, kLanes, Ahead> noise{
+      const Noise<Real, kLanes, kInShared, Ahead> noise{
           stream, given, Index::from([&](int k) { return first + own.lane[k]; }), first + count - 1,
           normals + round * warps * kChunk + row.lane[0]};
       const auto state = load(own);

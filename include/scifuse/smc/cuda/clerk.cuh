@@ -3,7 +3,7 @@
 // a cluster do they wait for it, to place the tile among the slots.
 //
 // Where a block would have too few warps to hide the model's latency, the model is spread over
-// twice as many workers. Only the first half own a chunk of particles, and do the rest.
+// two or four times as many workers. Only the first own a chunk of particles, and do the rest.
 //
 // The workers share a numbered barrier, and all else is said by signals: racecheck loses track of a
 // warp that waits at one numbered barrier while others pass another. Nor does it follow a chain of

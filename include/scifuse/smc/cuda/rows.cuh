@@ -94,7 +94,7 @@ struct Rows {
 template <class Real, int Width>
 struct SharedRows {
   static constexpr int kVector = smaller<int>(Width, 16 / sizeof(Real));
-  static constexpr int kPitch = shared_pitch<Real>(Width);
+  static constexpr int kPitch = shared_pitch(Width, sizeof(Real));
 
   Real* data;
 

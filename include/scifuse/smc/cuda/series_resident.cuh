@@ -2,8 +2,8 @@
 // resamples systematically. A block owns one tile. At each step its workers mark their offspring's
 // slots, in whichever block has them; after a barrier they gather from one buffer of states and
 // predict into the other. Meanwhile the clerk keeps the ledger and prepares the step after, in the
-// second of two scratches. A narrow model is never spread: its second half of warps draw the noise
-// of the step after, in the second of two buffers.
+// second of two scratches. A light, narrow model is never spread: its second half of warps draw the
+// noise of the step after, in the second of two buffers.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -55,8 +55,9 @@ class ResidentSeries {
   }
 
  private:
-  static constexpr bool kAhead = draws_ahead<M>(Spread), kSpreads = Spread > 1 && !kAhead;
-  using Tile = Block<M, kSpreads ? 2 : 1, kAhead>;
+  static constexpr bool kAhead = shape_of<M>().draws_ahead(Spread),
+                        kSpreads = Spread > 1 && !kAhead;
+  using Tile = Block<M, kSpreads ? Spread : 1, kAhead>;
 
   __device__ int tile() const { return static_cast<unsigned>(block_.first) / kTile; }
   __device__ bool alone() const { return io_.num_tiles == 1; }
@@ -269,7 +270,7 @@ class ResidentSeries {
 
 template <Model M, int Spread>
 __global__ void __launch_bounds__(block_threads(kResidentSeries, Spread),
-                                  blocks_per_multiprocessor<M>(kResidentSeries, Spread))
+                                  blocks_per_multiprocessor(shape_of<M>(), kResidentSeries, Spread))
     series_resident(const __grid_constant__ SeriesIo<typename M::Real> io,
                     const __grid_constant__ typename M::Params params, const uint32_t first_item) {
   __shared__ typename ResidentSeries<M, Spread>::Shared shared;

@@ -376,7 +376,8 @@ class TiledSeries {
 
 // The grid is (blocks in a crew, crews).
 template <Model M>
-__global__ void __launch_bounds__(kTileThreads, blocks_per_multiprocessor<M>(kTiledSeries, 1))
+__global__ void __launch_bounds__(kTileThreads,
+                                  blocks_per_multiprocessor(shape_of<M>(), kTiledSeries, 1))
     series_tiled(const __grid_constant__ SeriesIo<typename M::Real> io,
                  const __grid_constant__ typename M::Params params,
                  const __grid_constant__ Workspace<typename M::Real> work) {

@@ -23,11 +23,35 @@ SCIFUSE_INLINE int placing_parts(int tiles, int threads) {
 }
 
 // The padding keeps a warp's 16-byte accesses to different rows in different banks.
-template <class Real>
-SCIFUSE_INLINE constexpr int shared_pitch(int width) {
-  constexpr int kVector = 16 / sizeof(Real);
-  return width > kVector ? width + kVector : width;
+SCIFUSE_INLINE constexpr int shared_pitch(int width, int real_bytes) {
+  const int vector = 16 / real_bytes;
+  return width > vector ? width + vector : width;
 }
+
+// What a block's shape depends on in a model (model.h).
+struct ModelShape {
+  int width;
+  int real_bytes;
+  bool heavy;
+
+  SCIFUSE_INLINE constexpr int bytes() const { return width * real_bytes; }
+  SCIFUSE_INLINE constexpr bool narrow() const { return width > 0 && bytes() <= 32; }
+
+  // A light and narrow model gets twice the warps only where latency is all that counts. Each
+  // particle's first four normals are then drawn ahead of their use.
+  SCIFUSE_INLINE constexpr bool draws_ahead(int spread) const {
+    return spread > 1 && narrow() && !heavy;
+  }
+};
+
+template <class M>
+SCIFUSE_INLINE constexpr ModelShape shape_of() {
+  return {M::kWidth, sizeof(typename M::Real), M::kHeavy};
+}
+
+struct SizedModel : ModelShape {
+  int scratch_size;
+};
 
 // What a kernel's block holds.
 struct Holding {
@@ -43,52 +67,43 @@ inline constexpr Holding kStep{2, 1, 2, 32, 5};
 inline constexpr Holding kResidentSeries{1, 2, 2, 32, 5};
 inline constexpr Holding kTiledSeries{1, 1, 1, 0, 4};
 
-// `spread` is how many warps run the model on each chunk of particles (clerk.cuh): 1 or 2.
+// `spread` is how many warps run the model on each chunk of particles (clerk.cuh): 1, 2 or, for a
+// heavy model, this. Twice as many would leave a block no room for its clerk.
+inline constexpr int kMostSpread = 4;
+
 SCIFUSE_INLINE constexpr int block_threads(Holding holding, int spread,
                                            int threads = kTileThreads) {
   return spread * threads + holding.extra_threads;
 }
 
-template <class M>
-SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(Holding holding, int spread) {
-  constexpr int kRealBytes = sizeof(typename M::Real), kBytes = M::kWidth * kRealBytes;
-  if (spread > 1) return kBytes > 64 || holding.states > 1 ? 1 : 2;
-  if (kBytes > 32) return 2;
-  return kBytes > 0 && kBytes <= 16 && kRealBytes == 4 ? holding.blocks
-         : holding.extra_threads > 0                   ? 3
-                                                       : 4;
-}
-
-template <class M>
-inline constexpr bool kNarrow = M::kWidth > 0 && M::kWidth * sizeof(typename M::Real) <= 32;
-
-// A narrow model gets twice the warps only where latency is all that counts. Each particle's first
-// four normals are then drawn ahead of their use.
-template <class M>
-SCIFUSE_INLINE constexpr bool draws_ahead(int spread) {
-  return spread > 1 && kNarrow<M>;
+SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(const ModelShape& model, Holding holding,
+                                                       int spread) {
+  const int bytes = model.bytes();
+  if (spread > 1) return bytes > 64 || holding.states > 1 || spread > 2 ? 1 : 2;
+  if (bytes > 32) return 2;
+  return bytes > 0 && bytes <= 16 && model.real_bytes == 4 ? holding.blocks
+         : holding.extra_threads > 0                       ? 3
+                                                           : 4;
 }
 
 // Byte offsets. A model of run-time size keeps its states and scratch in global memory.
-template <class M>
 struct SharedLayout {
-  using Real = typename M::Real;
-  int marks, log_weights, states, state_bytes, normals, moments;
+  int real, marks, log_weights, states, state_bytes, normals, moments;
 
   // `threads` are those that have particles.
-  SCIFUSE_INLINE SharedLayout(const typename M::Params& params, Holding holding, int threads,
+  SCIFUSE_INLINE SharedLayout(const SizedModel& model, Holding holding, int threads,
                               bool ahead = false)
-      : marks(M::kWidth > 0 ? holding.scratches * M::scratch_size(params) * int{sizeof(Real)} : 0),
+      : real(model.real_bytes),
+        marks(model.width > 0 ? holding.scratches * model.scratch_size * real : 0),
         log_weights(marks + threads * kItems * holding.marks * int{sizeof(int)}),
-        states(log_weights + threads * kItems * int{sizeof(Real)}),
-        state_bytes(threads * kItems * shared_pitch<Real>(M::kWidth) * int{sizeof(Real)}),
+        states(log_weights + threads * kItems * real),
+        state_bytes(threads * kItems * shared_pitch(model.width, real) * real),
         normals(states + holding.states * state_bytes),
-        moments(normals + (ahead ? holding.states * threads * kItems * 4 * int{sizeof(Real)} : 0)) {
-  }
+        moments(normals + (ahead ? holding.states * threads * kItems * 4 * real : 0)) {}
 
   // `summarised` is the number of components whose moments are wanted.
   SCIFUSE_INLINE int bytes(int threads, int summarised) const {
-    return moments + threads / 32 * 3 * round_up(summarised, 4) * int{sizeof(Real)};
+    return moments + threads / 32 * 3 * round_up(summarised, 4) * real;
   }
 };
 
@@ -101,15 +116,13 @@ struct PackedShape {
   int filters;    // in a warp
   int bytes;
 
-  template <class M>
-  static PackedShape of(const typename M::Params& params, int particles, int state_sets) {
-    using Real = typename M::Real;
+  static PackedShape of(const SizedModel& model, int particles, int state_sets) {
     PackedShape shape;
     while (shape.lanes * kItems < smaller(particles, kChunk)) shape.lanes *= 2;
     shape.filters = 32 / shape.lanes;
-    const int reals = kChunk * (1 + state_sets * shared_pitch<Real>(M::kWidth)) +
-                      shape.filters * M::scratch_size(params);
-    shape.bytes = kChunk * int{sizeof(int)} + reals * int{sizeof(Real)};
+    const int reals = kChunk * (1 + state_sets * shared_pitch(model.width, model.real_bytes)) +
+                      shape.filters * model.scratch_size;
+    shape.bytes = kChunk * int{sizeof(int)} + reals * model.real_bytes;
     return shape;
   }
 

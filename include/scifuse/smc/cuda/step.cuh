@@ -82,9 +82,9 @@ class Step {
   }
 
  private:
-  static constexpr bool kInShared = Block<M>::kInShared, kAhead = draws_ahead<M>(Spread);
+  static constexpr bool kInShared = Block<M>::kInShared, kAhead = shape_of<M>().draws_ahead(Spread);
   // Wide states come straight from global memory, since warps would queue to stage so many bytes.
-  static constexpr bool kStages = kNarrow<M>;
+  static constexpr bool kStages = shape_of<M>().narrow();
 
   __device__ bool in_cluster() const { return pass_ == StepPass::whole && io_.num_tiles > 1; }
   __device__ bool weighs_prior() const {
@@ -413,7 +413,7 @@ __global__ void step_prepare(const __grid_constant__ StepIo<typename M::Real> io
 
 template <Model M, int Spread>
 __global__ void __launch_bounds__(block_threads(kStep, Spread),
-                                  blocks_per_multiprocessor<M>(kStep, Spread))
+                                  blocks_per_multiprocessor(shape_of<M>(), kStep, Spread))
     step(const __grid_constant__ StepIo<typename M::Real> io,
          const __grid_constant__ typename M::Params params,
          const __grid_constant__ Workspace<typename M::Real> work, const StepPass pass) {

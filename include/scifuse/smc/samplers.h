@@ -1,0 +1,199 @@
+// Exact samplers, for each lane of a number. Invalid parameters give NaN, and so would 63
+// rejections in a row, so every loop ends.
+#pragma once
+
+#include "scifuse/smc/special.h"
+
+namespace scifuse::smc::fn {
+
+// A group of draws (random.h) is numbered by its model's method, attempt and place in the method.
+inline constexpr int kAttemptShift = 23, kMethodShift = 29;
+inline constexpr uint32_t kAttempts = (1 << (kMethodShift - kAttemptShift)) - 1;
+
+// Where one call of a sampler gets its random numbers. W is the type of V's Words.
+template <class V, class W>
+struct Site {
+  Stream stream;
+  W particle;
+  uint32_t group;
+
+  SCIFUSE_INLINE void wholes(uint32_t attempt, V (&whole)[4]) const {
+    draw_wholes(Philox<W>(stream), {particle}, group + (attempt << kAttemptShift), &whole);
+  }
+};
+
+// attempt(whole, pending, value) returns the lanes that accept their value.
+template <class V, class W, class Attempt>
+SCIFUSE_INLINE V first_accepted(const Site<V, W>& site, Mask<V> pending, Attempt attempt) {
+  V result = nan<V>();
+  SCIFUSE_NO_UNROLL
+  for (uint32_t count = 0; count < kAttempts && any_of(pending); ++count) {
+    V whole[4], value;
+    site.wholes(count, whole);
+    const Mask<V> accepted = attempt(whole, pending, value);
+    result = where(pending && accepted, value, result);
+    pending = pending && !accepted;
+  }
+  return result;
+}
+
+// Strictly between 0 and 1. Attempts that no rejection reaches are free for such extra draws.
+template <class V, class W>
+SCIFUSE_INLINE V uniform(const Site<V, W>& site, uint32_t attempt = 0) {
+  V whole[4];
+  site.wholes(attempt, whole);
+  const V u = unit_interval(whole[0]);
+  return kIsSingle<V> ? where(u < V(1), u, V(1 - 0x1p-24)) : u;
+}
+
+// A gamma variate of unit scale, as draw * exp(log_factor), since that of a small shape underflows.
+// Marsaglia and Tsang (2000).
+template <class V, class W>
+SCIFUSE_COLD V gamma_in_parts(Site<V, W> site, V shape, V& log_factor) {
+  const Mask<V> small = shape < V(1);
+  const V d = where(small, shape + V(1), shape) - V(1.0 / 3), c = V(1.0 / 3) / fn::sqrt(d);
+  log_factor = V(0);
+  if (any_of(small))
+    log_factor = where(small, fn::log(uniform(site, kAttempts)) / fn::fabs(shape), V(0));
+  const auto attempt = [&](V(&whole)[4], const Mask<V>& pending, V& value) {
+    V z = normal_radius(whole[0]);
+    rotate(z, whole[1]);
+    const V u = unit_interval(whole[2]), e = c * z, root = V(1) + e, square = z * z;
+    const V excess = d * e * fn::fma(e, V(3) + e, V(3));
+    value = where(e > V(-0.25), d + excess, d * root * root * root);
+    Mask<V> accepted = u < V(1) - V(0.0331) * square * square;
+    if (any_of(pending && !accepted))
+      accepted = accepted || fn::log(u) < V(0.5) * square - deviance(d, value, -excess);
+    return accepted && root > V(0);
+  };
+  return first_accepted(site, shape >= V(0) && shape < inf<V>(), attempt);
+}
+
+template <class V, class W>
+SCIFUSE_SHARED V gamma(const Site<V, W>& site, V shape) {
+  V log_factor;
+  const V draw = gamma_in_parts(site, shape, log_factor);
+  return any_of(log_factor < V(0)) ? draw * fn::exp(log_factor) : draw;
+}
+
+template <class V, class W>
+SCIFUSE_SHARED V log_of_gamma(const Site<V, W>& site, V shape) {
+  V log_factor;
+  const V draw = gamma_in_parts(site, shape, log_factor);
+  return fn::log(draw) + log_factor;
+}
+
+// About 0, by rejection from an angular Gaussian (Kent, Ganeiber and Mardia, 2018).
+template <class V, class W>
+SCIFUSE_COLD V von_mises(Site<V, W> site, V kappa) {
+  const V narrowing = V(0.5) / fn::sqrt(V(0.25) + kappa);
+  const auto attempt = [&](V(&whole)[4], const Mask<V>&, V& slope) {
+    V across(1);
+    rotate(across, whole[0]);
+    const V along = narrowing * whole[0], square = along * along;
+    const V w = V(2) * (kappa * square) / fn::fma(across, across, square);
+    slope = along / across;
+    return unit_interval(whole[1]) < fn::exp(V(0.5) - w) * (V(0.5) + w);
+  };
+  return V(2) * fn::atan(first_accepted(site, kappa >= V(0) && kappa < inf<V>(), attempt));
+}
+
+// Counts of a smaller mean are drawn by inversion, and the rest by rejection.
+inline constexpr double kLeastRejectedMean = 10;
+
+// Where P(0) = mass and P(k + 1) / P(k) = (ratio - k * slope) / (k + 1). The uniform draw is
+// multiplied by k + 1 in place of that division.
+template <class V, class W>
+SCIFUSE_INLINE V invert(const Site<V, W>& site, Mask<V> pending, V mass, V ratio, const V& slope) {
+  V rest = uniform(site), count(0), next(1);
+  SCIFUSE_NO_UNROLL
+  for (int k = 0; k < 64; ++k, next = next + V(1)) {
+    pending = pending && rest > mass;
+    if (!any_of(pending)) break;
+    count = where(pending, next, count);
+    rest = (rest - mass) * next;
+    mass = mass * ratio;
+    ratio = ratio - slope;
+  }
+  return count;
+}
+
+// Hormann's (1993) transformed rejection with a squeeze.
+template <class V>
+struct Hat {
+  V a, b, centre;
+  V sure;  // the height below which a draw near the centre is always accepted
+  V most;
+
+  // is_below(count, height) says whether that height of the hat lies under the distribution.
+  template <class W, class IsBelow>
+  SCIFUSE_INLINE V draw(const Site<V, W>& site, const Mask<V>& wanted, IsBelow is_below) const {
+    return first_accepted(site, wanted, [&](V(&whole)[4], const Mask<V>& pending, V& count) {
+      const V u = unit_interval(whole[0]) - V(0.5), v = unit_interval(whole[1]);
+      const V margin = V(0.5) - fn::fabs(u), inverse = V(1) / margin,
+              whole_centre = fn::floor(centre);
+      count = whole_centre +
+              fn::floor(fn::fma(fn::fma(V(2) * a, inverse, b), u, centre - whole_centre));
+      const Mask<V> accepted = margin >= V(0.07) && v <= sure;
+      const Mask<V> doubtful = pending && !accepted && count >= V(0) && count <= most;
+      if (!any_of(doubtful)) return accepted;
+      return accepted || (doubtful && is_below(count, v / fn::fma(a * inverse, inverse, b)));
+    });
+  }
+};
+
+template <class V, class W>
+SCIFUSE_COLD V poisson(Site<V, W> site, V mean) {
+  static_assert(!kIsSingle<V>, "counts need float64");
+  const Mask<V> small = mean >= V(0) && mean < V(kLeastRejectedMean),
+                large = mean >= V(kLeastRejectedMean) && mean < inf<V>();
+  V count = nan<V>();
+  if (any_of(small)) count = where(small, invert(site, small, fn::exp(-mean), mean, V(0)), count);
+  if (!any_of(large)) return count;
+  const V deviation = fn::sqrt(mean), b = V(0.931) + V(2.53) * deviation;
+  const Hat<V> hat{V(0.02483) * b - V(0.059), b, mean + V(0.43), V(0.9277) - V(3.6224) / (b - V(2)),
+                   inf<V>()};
+  const auto is_below = [&](const V& k, const V& height) {
+    const V scale = (V(1.1239) + V(1.1328) / (b - V(3.4))) * deviation, gap = k - mean + V(1);
+    return fn::log(height * scale) + V(kLogRootTwoPi) <=
+           gap - (k + V(0.5)) * fn::log1p(gap / mean) - stirling_error_from_one(k + V(1));
+  };
+  return where(large, hat.draw(site, large, is_below), count);
+}
+
+template <class V, class W>
+SCIFUSE_COLD V binomial(Site<V, W> site, V n, V chance) {
+  static_assert(!kIsSingle<V>, "counts need float64");
+  const Mask<V> valid = n >= V(0) && n < inf<V>() && n == fn::floor(n) && chance >= V(0) &&
+                        chance <= V(1),
+                flipped = chance > V(0.5);
+  const V p = where(flipped, V(1) - chance, chance), mean = n * p, odds = p / (V(1) - p);
+  const Mask<V> small = valid && mean < V(kLeastRejectedMean), large = valid && !small;
+  V count = nan<V>();
+  if (any_of(small)) {
+    const V found = invert(site, small, fn::exp(n * fn::log1p(-p)), n * odds, odds);
+    count = where(small, where(found < n, found, n), count);
+  }
+  if (any_of(large)) {
+    const V deviation = fn::sqrt(mean * (V(1) - p)), b = V(1.15) + V(2.53) * deviation,
+            inverse = V(1) / b;
+    const Hat<V> hat{V(0.0248) * b + V(0.01) * p - V(0.0873), b, mean + V(0.5),
+                     V(0.92) - V(4.2) * inverse, n};
+    // Against the mode's probability.
+    const auto is_below = [&](const V& k, const V& height) {
+      const V mode = fn::floor(mean + p), gap = k - mode;
+      const V up_to_mode = mode + V(1), from_mode = n - mode + V(1), up_to = k + V(1),
+              from = n - k + V(1);
+      return fn::log(height * (V(2.83) + V(5.1) * inverse) * deviation) <=
+             gap * fn::log(odds * from / up_to) -
+                 (up_to_mode - V(0.5)) * fn::log1p(gap / up_to_mode) -
+                 (from_mode - V(0.5)) * fn::log1p(-gap / from_mode) +
+                 stirling_error_from_one(up_to_mode) + stirling_error_from_one(from_mode) -
+                 stirling_error_from_one(up_to) - stirling_error_from_one(from);
+    };
+    count = where(large, hat.draw(site, large, is_below), count);
+  }
+  return where(flipped, n - count, count);
+}
+
+}  // namespace scifuse::smc::fn

@@ -1,0 +1,71 @@
+// Reads a custom model's arrays at indices that are numbers, one for each lane.
+#pragma once
+
+#include "scifuse/smc/custom_params.h"
+#include "scifuse/smc/elementary.h"
+
+namespace scifuse::smc::fn {
+
+// One filter's part of an array.
+struct Table {
+  const ModelArray& array;
+  int64_t offset;
+
+  template <class T>
+  SCIFUSE_INLINE int64_t place(T i, T j) const {
+    return offset + static_cast<int>(i) * array.strided.stride[0] +
+           static_cast<int>(j) * array.strided.stride[1];
+  }
+
+  template <class T>
+  SCIFUSE_INLINE T read(int64_t at) const {
+    const void* data = array.strided.data;
+    return array.single ? static_cast<T>(static_cast<const float*>(data)[at])
+                        : static_cast<T>(static_cast<const double*>(data)[at]);
+  }
+};
+
+SCIFUSE_INLINE double scalar(const Table& table) {
+  return table.array.strided.data ? table.read<double>(table.offset) : table.array.number;
+}
+
+// The cell that holds (i, j), or `outside` if none does. NaN if either index is.
+template <class V>
+SCIFUSE_INLINE V entry(const Table& table, const V& i, const V& j, const V& outside) {
+  using Real = typename Math<V>::Real;
+  const auto within = [&](const V& index, int axis) {
+    return index >= V(0) && index < V(static_cast<Real>(table.array.size[axis]));
+  };
+  const Mask<V> inside = within(i, 0) && within(j, 1);
+  V found = where(i == i && j == j, outside, nan<V>());  // NOLINT(misc-redundant-expression)
+  if constexpr (kIsScalar<V>) {
+    if (inside) found = table.read<V>(table.place(i, j));
+  } else if (any_of(inside)) {
+    Real rows[V::size], columns[V::size];
+    where(inside, i, V(0)).store_unaligned(rows);
+    where(inside, j, V(0)).store_unaligned(columns);
+    const auto gather = [&]<class Stored, std::size_t... K>(const Stored* data,
+                                                            std::index_sequence<K...>) {
+      return V(static_cast<Real>(data[table.place(rows[K], columns[K])])...);
+    };
+    constexpr std::make_index_sequence<V::size> kLanes;
+    const void* data = table.array.strided.data;
+    found = where(inside,
+                  table.array.single ? gather(static_cast<const float*>(data), kLanes)
+                                     : gather(static_cast<const double*>(data), kLanes),
+                  found);
+  }
+  return found;
+}
+
+// Whether any entry of a row is not NaN.
+SCIFUSE_INLINE bool is_observed(const Table& table, double row) {
+  if (row >= table.array.size[0]) return false;
+  SCIFUSE_NO_UNROLL
+  for (int k = 0; k < table.array.size[1]; ++k) {
+    if (!is_nan(table.read<double>(table.place<double>(row, k)))) return true;
+  }
+  return false;
+}
+
+}  // namespace scifuse::smc::fn

@@ -1,0 +1,102 @@
+#include "program.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime/cuda.h"
+#include "runtime/nvrtc.h"
+
+namespace scifuse::python {
+
+Program::Program(nb::object compiler, smc::CustomModelArgs model, std::vector<std::string> names,
+                 std::vector<int> ranks)
+    : compiler_(std::move(compiler)),
+      model_(std::move(model)),
+      names_(std::move(names)),
+      ranks_(std::move(ranks)) {
+  model_.code = this;
+}
+
+smc::CustomModelArgs Program::bind(Viewer& view, const nb::tuple& values) {
+  smc::CustomModelArgs model = model_;
+  model.parameters.reserve(names_.size());
+  for (std::size_t k = 0; k < names_.size(); ++k) {
+    smc::Parameter& parameter =
+        model.parameters.emplace_back(smc::Parameter{names_[k].c_str(), ranks_.at(k)});
+    const nb::handle value = values[k + 1];
+    if (PyFloat_Check(value.ptr())) {
+      parameter.number = nb::cast<double>(value);
+    } else {
+      parameter.array = view(parameter.name, value);
+    }
+  }
+  return model;
+}
+
+// The lock is never held with the GIL's, so two threads may both compile. Either result serves.
+template <class Compile>
+const void* Program::remembered(const Variant& variant, Compile compile) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = code_.find(variant); found != code_.end()) return found->second;
+  }
+  const void* code = nullptr;
+  {
+    const nb::gil_scoped_acquire held;
+    code = compile();
+  }
+  const std::scoped_lock lock(mutex_);
+  return code_.emplace(variant, code).first->second;
+}
+
+const void* Program::on_cpu(Isa isa, int width) {
+  return remembered({0, static_cast<int>(isa), width, 0},
+                    [&] { return PyLong_AsVoidPtr(compiler_.attr("on_cpu")(isa, width).ptr()); });
+}
+
+const void* Program::on_cuda(int compute_capability, smc::KernelKind kind, int width, int spread) {
+  return remembered({compute_capability, static_cast<int>(kind), width, spread}, [&] {
+    const auto binary =
+        nb::cast<nb::bytes>(compiler_.attr("on_cuda")(compute_capability, kind, width, spread));
+    const void* kernel = nullptr;
+    if constexpr (kWithCuda) kernel = cuda::load_kernel({binary.c_str(), binary.size()});
+    return kernel;
+  });
+}
+
+void bind_program(nb::module_& module) {
+  using smc::KernelKind;
+  nb::enum_<KernelKind>(module, "KernelKind")
+      .value("step", KernelKind::step)
+      .value("step_packed", KernelKind::step_packed)
+      .value("step_prepare", KernelKind::step_prepare)
+      .value("series_resident", KernelKind::series_resident)
+      .value("series_packed", KernelKind::series_packed)
+      .value("series_tiled", KernelKind::series_tiled);
+  nb::class_<Program>(module, "Program")
+      .def("__init__", [](Program* self, nb::object compiler, std::string_view real, int state_size,
+                          int scratch_size, double operations, bool heavy,
+                          std::vector<std::string> names, std::vector<int> ranks) {
+        new (self)
+            Program(std::move(compiler),
+                    {nullptr, dtype_named(real), state_size, scratch_size, operations, heavy},
+                    std::move(names), std::move(ranks));
+      });
+  module.attr("MAX_COMPONENTS") = smc::kMaxComponents;
+  module.attr("MAX_ENTRIES") = smc::kMaxEntries;
+  if constexpr (kWithCuda) {
+    module.def("nvrtc_version", &cuda::nvrtc_version);
+    module.def("compile_kernel", [](const std::string& source, const std::string& kernel,
+                                    const std::vector<std::string>& options) {
+      std::string binary;
+      {
+        const nb::gil_scoped_release released;
+        binary = cuda::compile_kernel(source, kernel, options);
+      }
+      return nb::bytes(binary.data(), binary.size());
+    });
+  }
+}
+
+}  // namespace scifuse::python

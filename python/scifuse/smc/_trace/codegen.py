@@ -1,0 +1,293 @@
+"""Writes a graph as the Program of smc/traced.h. Only numbers and our own names enter the code."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+from scifuse.smc._trace.graph import Kind, Loop, Node, reachable
+
+COUNT_SAMPLERS = ("poisson", "binomial")
+_REJECTING = (*COUNT_SAMPLERS, "gamma", "log_of_gamma", "von_mises")
+# How many numbers of a loop's turns may be prepared ahead. They take a GPU's shared memory twice.
+_TABULATED = 2048
+# Above this many operations a particle's step is worth spreading over more of a GPU's threads.
+_HEAVY = 600
+# Longer code would take too long to compile for several particles at once.
+_LONG = 150
+_METHODS = ("initial", "transition", "proposal", "report", "log_likelihood")
+
+
+@dataclasses.dataclass
+class Method:
+    """What one function of the Program does to a particle."""
+
+    writes: dict[int, Node] = dataclasses.field(default_factory=dict)  # by component
+    log_weight: Node | None = None
+
+    def roots(self) -> list[Node]:
+        return [*self.writes.values(), *([self.log_weight] if self.log_weight else [])]
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    source: str
+    scratch_size: int
+    operations: float
+    heavy: bool
+
+
+def _known_count(loop: Loop) -> int | None:
+    return int(float.fromhex(loop.count.detail)) if loop.count.op == "constant" else None
+
+
+def _innermost(node: Node) -> Loop | None:
+    return max(node.loops, key=lambda loop: loop.depth, default=None)
+
+
+def _literal(node: Node) -> str:
+    number = float.fromhex(node.detail)
+    if node.kind == Kind.TRUTH:
+        return "true" if number else "false"
+    if math.isfinite(number):
+        return f"({node.detail})"
+    return "fn::nan<double>()" if math.isnan(number) else f"({'-' * (number < 0)}fn::inf<double>())"
+
+
+class _Shared:
+    """Places in TracedShared for what the particles have in common."""
+
+    def __init__(self) -> None:
+        self.places: dict[tuple[Node, str], int] = {}
+        self.sizes = {"wide": 0, "own": 0}
+        self._room = _TABULATED
+
+    def find(self, node: Node, for_particles: bool) -> tuple[str, int] | None:
+        """Its array and its place there, unless it must be computed within its loop."""
+        array, count, loop = "own" if for_particles else "wide", 1, _innermost(node)
+        if (node, array) not in self.places:
+            if loop is not None:
+                count = _known_count(loop) or 0
+                simple = for_particles and len(node.loops) == 1 and not node.carries
+                if not (simple and node.op != "index" and 0 < count <= self._room):
+                    return None
+                self._room -= count
+            self.places[node, array] = self.sizes[array]
+            self.sizes[array] += count
+        return array, self.places[node, array]
+
+
+class _Writer:
+    """One function. With `shared` it is for particles, and otherwise it prepares what they share."""
+
+    def __init__(self, shared: _Shared | None) -> None:
+        self.shared = shared
+        self.lines: list[str] = []
+        self.operations = 0.0
+        self._needed: dict[Node, None] = {}
+        self._names: dict[Node | Loop, str] = {}
+        self._repeats = 1.0
+
+    def need(self, node: Node, for_particles: bool) -> None:
+        pending = [(node, for_particles)]
+        while pending:
+            node, for_particles = pending.pop()
+            if node.op == "constant" or self._place(node, for_particles) or node in self._needed:
+                continue
+            self._needed[node] = None
+            counted = node.op == "result"  # the count is never a particle's own
+            for k, source in enumerate(node.sources()):
+                is_address = (node.op == "entry" or counted) and k == 0
+                pending.append((source, node.varying and not is_address))
+
+    def _place(self, node: Node, for_particles: bool) -> tuple[str, int] | None:
+        if self.shared is None or node.varying:
+            return None
+        return self.shared.find(node, for_particles)
+
+    def name(self, named: Node | Loop) -> str:
+        return self._names.setdefault(named, f"v{len(self._names)}")
+
+    def use(self, node: Node, for_particles: bool) -> str:
+        if node.varying:
+            return f"{self.name(node)}[k]"
+        if node.op == "constant":
+            text = _literal(node)
+        elif place := self._place(node, for_particles):
+            loop = _innermost(node)
+            text = f"s.{place[0]}[{place[1]}{f' + {self.name(loop)}' if loop else ''}]"
+            text = f"({text} != 0)" if node.kind == Kind.TRUTH else text
+        else:
+            text = self.name(node)
+        if not for_particles:
+            return text
+        return f"Mask({text})" if node.kind == Kind.TRUTH else f"V(Real({text}))"
+
+    def _expression(self, node: Node) -> str:
+        if node.op in ("entry", "scalar"):
+            table = f"{{p.array[{node.detail}], int64_t({self.use(node.args[0], False)})}}"
+            args = [table, *(self.use(arg, node.varying) for arg in node.args[1:])]
+            return f"fn::{node.op}({', '.join(args)})"
+        args = [self.use(arg, node.varying) for arg in node.args]
+        forms: dict[str, Callable[[], str]] = {
+            "infix": lambda: f"{args[0]} {node.detail} {args[1]}",
+            "prefix": lambda: f"{node.detail}{args[0]}",
+            "call": lambda: f"fn::{node.detail}({', '.join(args)})",
+            "same": lambda: args[0],
+            "truncated": lambda: args[0],
+            "state": lambda: f"c.x[{node.detail}][k]",
+            "step": lambda: "double(now.step)",
+            "time": lambda: "double(p.time + now.step)",
+            "index": lambda: f"double({self.name(node.detail)})",
+            "offset": lambda: f"double(p.array[{node.detail}].strided.offset(batch, now.item))",
+            "extent": lambda: f"double(p.array[{node.detail[0]}].size[{node.detail[1]}])",
+        }
+        if node.op in forms:
+            return forms[node.op]()
+        return f"fn::{node.op}({', '.join(['c.site(k)', *args])})"
+
+    def _define(self, name: str, like: Node, text: str) -> None:
+        is_truth = like.kind == Kind.TRUTH
+        if like.varying:
+            self.lines.append(
+                f"{'Mask' if is_truth else 'V'} {name}[L]; SCIFUSE_EACH {name}[k] = {text};"
+            )
+        else:
+            self.lines.append(f"{'bool' if is_truth else 'double'} {name} = {text};")
+
+    def block(self, loop: Loop | None) -> None:
+        nodes = sorted((n for n in self._needed if _innermost(n) is loop), key=lambda n: n.order)
+        normals = [node for node in nodes if node.op == "normal"]
+        written: set[Loop] = set()
+        for node in nodes:
+            if node.op == "result":
+                own, k = node.detail
+                if own not in written:
+                    written.add(own)
+                    self._loop(own)
+                self._names[node] = self.name(own.carried[k])
+            elif node.op == "normal":
+                self._normal(node, normals)
+            elif node.op != "carry":
+                self._define(self.name(node), node, self._expression(node))
+                if node.op in (*_REJECTING, "uniform"):
+                    self.lines.append("++c.group;")
+            self.operations += self._repeats * _cost(node)
+
+    def _normal(self, node: Node, normals: list[Node]) -> None:
+        """They are drawn four at a time."""
+        rank = normals.index(node)
+        group = f"z{self.name(normals[rank & ~3])}"
+        if rank % 4 == 0:
+            count = len(normals) - rank
+            self.lines.append(f"V {group}[{count if count < 3 else 4}][L]; c.normals({group});")
+        self._define(self.name(node), node, f"{group}[{rank % 4}][k]")
+
+    def _loop(self, loop: Loop) -> None:
+        kept = [k for k, node in enumerate(loop.carried) if node in self._needed]
+        for k in kept:
+            node = loop.carried[k]
+            self._define(self.name(node), node, self.use(loop.first[k], node.varying))
+        i, outer = self.name(loop), self._repeats
+        count = f"int({self.use(loop.count, False)})"
+        self.lines += [
+            "SCIFUSE_NO_UNROLL",
+            f"for (int {i} = 0, {i}n = {count}; {i} < {i}n; ++{i}) {{",
+        ]
+        self._repeats *= _known_count(loop) or 32
+        self.block(loop)
+        self._repeats = outer
+        # One carried value may be the next of another, so all are read before any is written.
+        for k in kept:
+            node = loop.carried[k]
+            self._define(f"{self.name(node)}n", node, self.use(loop.updated[k], node.varying))
+        for k in kept:
+            name, lane = self.name(loop.carried[k]), "[k]" * loop.carried[k].varying
+            self.lines.append(f"{'SCIFUSE_EACH ' * bool(lane)}{name}{lane} = {name}n{lane};")
+        self.lines.append("}")
+
+
+def _cost(node: Node) -> int:
+    """In instructions, roughly."""
+    if node.op in _REJECTING:
+        return 600
+    if node.op == "call" and node.detail not in ("where", "fma", "fabs", "floor", "rint"):
+        return 25
+    return {"normal": 25, "uniform": 60, "entry": 15}.get(node.op, 1)
+
+
+def _for_particles(name: str, method: Method, shared: _Shared) -> _Writer:
+    writer = _Writer(shared)
+    for node in method.roots():
+        writer.need(node, True)
+    writer.lines += [
+        "template <class C>",
+        f"static SCIFUSE_INLINE void {name}(const Params& p, const Shared& s, C& c) {{",
+        "using V = typename C::V; using Mask = fn::Mask<V>; constexpr int L = C::L;",
+    ]
+    writer.block(None)
+    for d, node in method.writes.items():
+        writer.lines.append(f"SCIFUSE_EACH c.x[{d}][k] = {writer.use(node, True)};")
+    if method.log_weight:
+        writer.lines.append(
+            f"SCIFUSE_EACH c.log_weight[k] += {writer.use(method.log_weight, True)};"
+        )
+    writer.lines.append("}")
+    return writer
+
+
+def _preparation(name: str, places: Sequence[tuple[tuple[Node, str], int]]) -> list[str]:
+    """Every member of the team computes the single values. They share out a loop's turns."""
+    lines = [
+        "template <class Team>",
+        f"static SCIFUSE_INLINE void {name}(const Params& p, const BatchShape& batch, "
+        "const Occasion& now, Shared& s) {",
+    ]
+    for loop in dict.fromkeys(_innermost(node) for (node, _), _ in places):
+        writer = _Writer(None)
+        own = [(node, array, at) for (node, array), at in places if _innermost(node) is loop]
+        for node, _, _ in own:
+            writer.need(node, False)
+        writer.block(None)
+        turn = ""
+        if loop is None:
+            writer.lines.append("if (Team::rank() == 0) {")
+        else:
+            i = writer.name(loop)
+            writer.lines += [
+                "SCIFUSE_NO_UNROLL",
+                f"for (int {i} = Team::rank(); {i} < {_known_count(loop)}; {i} += Team::size()) {{",
+            ]
+            writer.block(loop)
+            turn = f" + {i}"
+        writer.lines += [f"s.{array}[{at}{turn}] = {writer.name(node)};" for node, array, at in own]
+        lines += ["{", *writer.lines, "}}"]
+    return [*lines, "}"]
+
+
+def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code:
+    shared = _Shared()
+    writers = {name: _for_particles(name, methods.get(name, Method()), shared) for name in _METHODS}
+    lines = [line for writer in writers.values() for line in writer.lines]
+    operations = sum(writer.operations for name, writer in writers.items() if name != "initial")
+    nodes = reachable(*(node for method in methods.values() for node in method.roots()))
+    alone = len(lines) > _LONG or any(node.op in _REJECTING for node in nodes)
+    heavy = operations > _HEAVY
+    for name, timed in (("prepare_filter", False), ("prepare_step", True)):
+        lines += _preparation(name, [p for p in shared.places.items() if p[0][0].timed == timed])
+
+    real_bytes = 4 if real == "float32" else 8
+    wide, own = (max(shared.sizes[array], 1) for array in ("wide", "own"))
+    scratch_bytes = -(-((2 + own) * real_bytes + 8 * wide) // 16) * 16
+    head = [
+        '#include "scifuse/smc/traced.h"',
+        "namespace scifuse::smc {",
+        "struct Program {",
+        f"using Real = {'float' if real == 'float32' else 'double'};",
+        f"using Params = CustomParams<{arrays}>;",
+        f"using Shared = TracedShared<Real, {wide}, {own}>;",
+        f"static_assert(sizeof(Shared) == {scratch_bytes});",
+        f"static constexpr int kSize = {size}, kMostLanes = {1 if alone else 2 if heavy else 4};",
+        f"static constexpr bool kHeavy = {int(heavy)}, kGuided = {int('proposal' in methods)};",
+    ]
+    source = "\n".join([*head, *lines, "};", "}", ""])
+    return Code(source, scratch_bytes // real_bytes, operations, heavy)

@@ -1,0 +1,63 @@
+"""Keeps traces from call to call, for as long as they are known to be right."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from scifuse import _core
+from scifuse.smc._trace.codegen import Code
+from scifuse.smc._trace.compiler import Compiler
+from scifuse.smc._trace.graph import TraceError
+from scifuse.smc._trace.guards import Guards
+from scifuse.smc._trace.methods import Request, Trace, trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    trace: Trace
+    program: _core.Program
+    guards: Guards
+    constants: dict[Any, Any]  # the trace's, as the core takes them, by device
+
+
+@functools.cache
+def _program(
+    code: Code, real: str, size: int, arrays: tuple[tuple[str, int], ...]
+) -> _core.Program:
+    """Loaded code is never unloaded, so each is kept."""
+    names, ranks = zip(*arrays, strict=True)
+    compiler = Compiler(code.source)
+    return _core.Program(
+        compiler, real, size, code.scratch_size, code.operations, code.heavy, names, ranks
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _latest(request: Request) -> list[Compiled]:
+    return []
+
+
+def compiled(request: Request) -> Compiled:
+    kept = _latest(request)
+    before = kept[0] if kept else None
+    if before and before.guards.hold():
+        return before
+    guards = Guards((request.cls, request.expect, *(value for _, value in request.settings)))
+    found = trace(request)
+    if before and found.equals(before.trace):
+        kept[:] = [dataclasses.replace(before, guards=guards)]
+        return kept[0]
+    if not found.equals(trace(request)):
+        raise TraceError(
+            f"two traces of {request.cls.__name__} differ, so its code reads something that "
+            "changes, such as np.random or a counter. Draw from rng, and keep what changes in the "
+            "state, the parameters or the inputs"
+        )
+    arrays = (
+        ("y_prev", 2 if "y_prev" in found.uses else 0),
+        *((field.name, len(field.shape)) for field in request.fields),
+        *(("a table", constant.ndim) for constant in found.constants),
+    )
+    now = Compiled(found, _program(found.code, found.real, found.columns.total, arrays), guards, {})
+    kept[:] = [now]
+    return now
