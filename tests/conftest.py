@@ -1,6 +1,7 @@
 """Fixtures that run a test on every device, kernel path and instruction set that is present."""
 
 import os
+import tempfile
 
 import pytest
 import torch
@@ -8,6 +9,11 @@ from hypothesis import HealthCheck, settings
 
 from scifuse import paths
 from scifuse._adapters import torch as torch_adapter
+
+# Compiled models go to a folder of this run, which its workers and subprocesses inherit.
+if "SCIFUSE_CACHE_DIR" not in os.environ:
+    _CACHE = tempfile.TemporaryDirectory()
+    os.environ["SCIFUSE_CACHE_DIR"] = _CACHE.name
 
 HAS_CUDA = len(paths.devices()) > 1 and torch.cuda.is_available()
 DEVICES = ["cpu", "cuda"] if HAS_CUDA else ["cpu"]

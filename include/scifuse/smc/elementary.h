@@ -75,7 +75,6 @@ SCIFUSE_ELEMENTARY(exp2)
 SCIFUSE_ELEMENTARY(expm1)
 SCIFUSE_ELEMENTARY(fabs)
 SCIFUSE_ELEMENTARY(floor)
-SCIFUSE_ELEMENTARY(lgamma)
 SCIFUSE_ELEMENTARY(log)
 SCIFUSE_ELEMENTARY(log10)
 SCIFUSE_ELEMENTARY(log1p)
@@ -87,12 +86,68 @@ SCIFUSE_ELEMENTARY(sinh)
 SCIFUSE_ELEMENTARY(sqrt)
 SCIFUSE_ELEMENTARY(tan)
 SCIFUSE_ELEMENTARY(tanh)
-SCIFUSE_ELEMENTARY(tgamma)
 #undef SCIFUSE_ELEMENTARY
 
 #ifdef __CUDACC__
 // The card's own: its error is 2 ULP, plus that of rounding x.
 SCIFUSE_SHARED float exp(float x) { return __expf(x); }
+#else
+// These take a quick way with the usual lanes, and leave any others to the C library.
+template <class V, class Exact>
+SCIFUSE_COLD V with_rare_lanes(Mask<V> usual, V value, V x, V y, Exact exact) {
+  typename V::value_type lanes[V::size];
+  for (std::size_t k = 0; k < V::size; ++k) lanes[k] = usual.get(k) ? value.get(k) : exact(x.get(k), y.get(k));
+  return V::load_unaligned(lanes);
+}
+
+template <class T, class Arch, class V = xsimd::batch<T, Arch>>
+SCIFUSE_SHARED V exp(xsimd::batch<T, Arch> x) {
+  const Mask<V> usual = xsimd::abs(x) < V(kIsSingle<V> ? 86 : 707);
+  const V value = Math<V>::exp(x);
+  if (all(usual)) return value;
+  // Underflow is common in a filter's weights.
+  const Mask<V> vanishes = x < V(kIsSingle<V> ? -104 : -746);
+  const V settled = where(vanishes, V(0), value);
+  if (all(usual || vanishes)) return settled;
+  return with_rare_lanes(usual || vanishes, settled, x, x, [](T a, T) { return ::exp(a); });
+}
+
+template <class T, class Arch, class V = xsimd::batch<T, Arch>>
+SCIFUSE_SHARED V log(xsimd::batch<T, Arch> x) {
+  const Mask<V> usual = x >= V(std::numeric_limits<T>::min()) && x < inf<V>();
+  const V value = Math<V>::log(x);
+  if (all(usual)) return value;
+  // A branch that np.where discards often takes the logarithm of anything.
+  const Mask<V> subnormal = x > V(0) && x < V(std::numeric_limits<T>::min());
+  const V settled = where(usual, value, where(x == V(0), -inf<V>(), where(x > V(0), x, nan<V>())));
+  if (!any(subnormal)) return settled;
+  return with_rare_lanes(!subnormal, settled, x, x, [](T a, T) { return ::log(a); });
+}
+
+template <class T, class Arch, class V = xsimd::batch<T, Arch>>
+SCIFUSE_SHARED V pow(xsimd::batch<T, Arch> x, xsimd::batch<T, Arch> y) {
+  const V exponent = y * fn::log(x), value = fn::exp(exponent);
+  const Mask<V> usual = !isnan(exponent) && (x != V(0) || y > V(0));
+  return all(usual) ? value : with_rare_lanes(usual, value, x, y, [](T a, T b) { return ::pow(a, b); });
+}
+
+template <class T, class Arch, class V = xsimd::batch<T, Arch>>
+SCIFUSE_SHARED V atan2(xsimd::batch<T, Arch> y, xsimd::batch<T, Arch> x) {
+  const Mask<V> usual = isfinite(x) && isfinite(y) && x != V(0) && y != V(0);
+  const V value = xsimd::atan2(y, x);
+  return all(usual) ? value : with_rare_lanes(usual, value, y, x, [](T a, T b) { return ::atan2(a, b); });
+}
+
+// In float64, xsimd's lose four digits.
+template <class Arch, class V = xsimd::batch<double, Arch>>
+SCIFUSE_SHARED V erf(xsimd::batch<double, Arch> x) {
+  return with_rare_lanes(Mask<V>(false), x, x, x, [](double a, double) { return ::erf(a); });
+}
+
+template <class Arch, class V = xsimd::batch<double, Arch>>
+SCIFUSE_SHARED V erfc(xsimd::batch<double, Arch> x) {
+  return with_rare_lanes(Mask<V>(false), x, x, x, [](double a, double) { return ::erfc(a); });
+}
 #endif
 
 // The constant comes first.

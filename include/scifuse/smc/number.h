@@ -6,6 +6,9 @@
 
 namespace scifuse::smc {
 
+inline constexpr double kLog2E = 1.4426950408889634;
+inline constexpr double kLn2 = 0.6931471805599453;
+
 // Specialised for each kind of number. sincos_turns() takes an angle of x * unit turns, at most a
 // half.
 template <class V>

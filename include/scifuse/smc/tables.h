@@ -29,6 +29,23 @@ SCIFUSE_INLINE double scalar(const Table& table) {
   return table.array.strided.data ? table.read<double>(table.offset) : table.array.number;
 }
 
+#ifndef __CUDACC__
+// Lane by lane, which is as fast as the processors' own gathers, and takes 64-bit offsets.
+template <class T, class Arch, class V = xsimd::batch<T, Arch>>
+SCIFUSE_INLINE V gather(const Table& table, const xsimd::batch<T, Arch>& i, const V& j) {
+  T rows[V::size], columns[V::size];
+  i.store_unaligned(rows);
+  j.store_unaligned(columns);
+  const auto from = [&]<class Stored, std::size_t... K>(const Stored* data, std::index_sequence<K...>) __attribute__((always_inline)) {
+    return V(static_cast<T>(data[table.place(rows[K], columns[K])])...);
+  };
+  constexpr std::make_index_sequence<V::size> kLanes;
+  const void* data = table.array.strided.data;
+  return table.array.single ? from(static_cast<const float*>(data), kLanes)
+                            : from(static_cast<const double*>(data), kLanes);
+}
+#endif
+
 // The cell that holds (i, j), or `outside` if none does. NaN if either index is.
 template <class V>
 SCIFUSE_INLINE V entry(const Table& table, const V& i, const V& j, const V& outside) {
@@ -41,19 +58,7 @@ SCIFUSE_INLINE V entry(const Table& table, const V& i, const V& j, const V& outs
   if constexpr (kIsScalar<V>) {
     if (inside) found = table.read<V>(table.place(i, j));
   } else if (any_of(inside)) {
-    Real rows[V::size], columns[V::size];
-    where(inside, i, V(0)).store_unaligned(rows);
-    where(inside, j, V(0)).store_unaligned(columns);
-    const auto gather = [&]<class Stored, std::size_t... K>(const Stored* data,
-                                                            std::index_sequence<K...>) {
-      return V(static_cast<Real>(data[table.place(rows[K], columns[K])])...);
-    };
-    constexpr std::make_index_sequence<V::size> kLanes;
-    const void* data = table.array.strided.data;
-    found = where(inside,
-                  table.array.single ? gather(static_cast<const float*>(data), kLanes)
-                                     : gather(static_cast<const double*>(data), kLanes),
-                  found);
+    found = where(inside, gather(table, where(inside, i, V(0)), where(inside, j, V(0))), found);
   }
   return found;
 }

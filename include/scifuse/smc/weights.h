@@ -12,8 +12,6 @@ inline constexpr int kTile = 1024;
 inline constexpr int kPadding = 16;  // the CPU keeps room for whole batches of its widest vectors
 // The largest weight of a tile is at most this, so its total is at most 2^52.
 inline constexpr double kWeightUnit = 0x1p42;
-inline constexpr double kLog2E = 1.4426950408889634;
-inline constexpr double kLn2 = 0.6931471805599453;
 
 // The number total * 2^exponent / kWeightUnit.
 struct alignas(16) WeightSum {

@@ -1,8 +1,12 @@
 """One small adapter for each array library. Only NumPy's is imported before it is needed."""
 
+import functools
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def first_tensor(arrays: Iterable[Any]) -> Any:
@@ -13,6 +17,22 @@ def first_tensor(arrays: Iterable[Any]) -> Any:
             if isinstance(array, torch.Tensor):
                 return array
     return None
+
+
+def uncompiled(
+    function: Callable[_Arguments, _Result], unless_first_is: type | tuple[()] = ()
+) -> Callable[_Arguments, _Result]:
+    """torch.compile breaks its graph at this function, and leaves it to run as it is."""
+
+    @functools.wraps(function)
+    def run(*args: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        torch, first = sys.modules.get("torch"), args[0] if args else options.get("model")
+        if torch is None or isinstance(first, unless_first_is) or not torch.compiler.is_compiling():
+            return function(*args, **options)
+        result: _Result = torch.compiler.disable(function)(*args, **options)
+        return result
+
+    return run
 
 
 def library_of(array: Any) -> Any:

@@ -7,7 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from scifuse.bench.plain_models import Plain
 from scifuse.bench.timing import Candidate
+
+
+def _resample(key: Any, log_w: Any) -> Any:
+    count = len(log_w)
+    cumulative = jnp.cumsum(jax.nn.softmax(log_w))
+    ends = jnp.ceil(cumulative * count - jax.random.uniform(key)).astype(jnp.int32)
+    ancestors = jnp.cumsum(jnp.zeros(count, jnp.int32).at[ends].add(1, mode="drop"))
+    return jnp.minimum(ancestors, count - 1)
 
 
 def _one_filter(key: Any, x: Any, log_w: Any, y: Any, A: Any, C: Any, q: float, r: float) -> Any:
@@ -16,11 +25,8 @@ def _one_filter(key: Any, x: Any, log_w: Any, y: Any, A: Any, C: Any, q: float, 
     noise_key, slot_key = jax.random.split(key)
     moved = x @ A.T + q * jax.random.normal(noise_key, x.shape)
     log_w -= jnp.square(y - moved @ C.T).sum(-1) / (2 * r * r)
-    cumulative = jnp.cumsum(jax.nn.softmax(log_w))
-    ends = jnp.ceil(cumulative * count - jax.random.uniform(slot_key)).astype(jnp.int32)
-    ancestors = jnp.cumsum(jnp.zeros(count, jnp.int32).at[ends].add(1, mode="drop"))
     equal = jnp.full(count, -math.log(count))
-    return moved[jnp.minimum(ancestors, count - 1)], equal, jax.nn.logsumexp(log_w)
+    return moved[_resample(slot_key, log_w)], equal, jax.nn.logsumexp(log_w)
 
 
 def candidate(function: Callable[..., Any], tensors: list[Any], repeats: int) -> Candidate:
@@ -66,3 +72,23 @@ def series(tensors: list[Any], q: float, r: float, count: int) -> Candidate:
         return _one_filter(key, x, -math.log(count), y, A, C, q, r)[::2]
 
     return scanned(step, lambda x: x, tensors, count)
+
+
+def own_series(model: Plain, y: Any, count: int) -> Candidate:
+    """A batch of series of single values."""
+
+    def step(x: Any, row: Any) -> Any:
+        key, y, t = row
+        noise_key, slot_key = jax.random.split(key)
+        moved = model.move(jnp, x, jax.random.normal(noise_key, (count, *model.noise)), t)
+        log_w = model.weigh(jnp, moved, y)
+        return moved[_resample(slot_key, log_w)], jax.nn.logsumexp(log_w)
+
+    def one(key: Any, y: Any) -> Any:
+        keys = jax.random.split(key, len(y) + 1)
+        first = model.start(jnp, jax.random.normal(keys[0], (count, *model.state)))
+        return jax.lax.scan(step, first, (keys[1:], y, jnp.arange(len(y))))[1].sum()
+
+    return candidate(
+        lambda key, y: jax.vmap(one)(jax.random.split(key, len(y)), y), [y], y.shape[1]
+    )

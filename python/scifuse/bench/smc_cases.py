@@ -64,7 +64,7 @@ class StepCase:
         return timed(ours, self.clock), baselines | self._jax(inputs, q, r)
 
     def _jax(self, inputs: list[Any], q: float, r: float) -> Candidates:
-        if not _has_jax(self.device):
+        if not has_jax(self.device):
             return {}
         from scifuse.bench import plain_jax
 
@@ -121,7 +121,7 @@ class SeriesCase:
             from scifuse.bench import with_particles
 
             found["particles"] = with_particles.series(*problem)
-        if _has_jax(self.device):
+        if has_jax(self.device):
             from scifuse.bench import plain_jax
 
             found["jax"] = plain_jax.series(*problem)
@@ -146,7 +146,7 @@ def _compiled_steps(arguments: tuple[Any, ...], clock: str) -> Candidates:
     return found
 
 
-def _has_jax(device: str) -> bool:
+def has_jax(device: str) -> bool:
     if importlib.util.find_spec("jax") is None:
         return False
     import jax

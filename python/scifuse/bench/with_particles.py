@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import particles
 
+from scifuse.bench.plain_models import Plain
 from scifuse.bench.timing import Candidate
 
 
@@ -38,5 +39,29 @@ def series(tensors: list[Any], q: float, r: float, count: int) -> Candidate:
     def run() -> None:
         for own in y:
             particles.SMC(_Bootstrap(own, A, C, q, r), count, ESSrmin=1, collect="off").run()
+
+    return Candidate(run, y.shape[1])
+
+
+class _Own(particles.FeynmanKac):  # type: ignore[misc]
+    def __init__(self, model: Plain, y: Any) -> None:
+        self.model, self.y, self.T, self.rng = model, y, len(y), np.random.default_rng(0)
+
+    def M0(self, count: int) -> Any:
+        return self.M(0, self.model.start(np, self.rng.standard_normal((count, *self.model.state))))
+
+    def M(self, t: int, x: Any) -> Any:
+        return self.model.move(np, x, self.rng.standard_normal((len(x), *self.model.noise)), t)
+
+    def logG(self, t: int, previous: Any, x: Any) -> Any:
+        return self.model.weigh(np, x, self.y[t])
+
+
+def own_series(model: Plain, y: Any, count: int) -> Candidate:
+    series = y.double().numpy()
+
+    def run() -> None:
+        for own in series:
+            particles.SMC(_Own(model, own), count, ESSrmin=1, collect="off").run()
 
     return Candidate(run, y.shape[1])

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from scifuse._adapters import first_tensor
+from scifuse._adapters import first_tensor, uncompiled
 from scifuse.smc._inputs import read
 from scifuse.smc._model import Matrix, Vector, model
 from scifuse.smc._run import DEFAULTS, TracedRun
@@ -51,6 +51,6 @@ def also_on_arrays(
             values = call(call.series, None, None, 0, "likelihood").particles[..., 0, 0]
             return values if first_tensor((values,)) is not None else values[()]
 
-        return run
+        return uncompiled(run)
 
     return decorate

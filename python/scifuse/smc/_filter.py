@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scifuse._adapters import library_of
+from scifuse._adapters import library_of, uncompiled
 from scifuse.smc import _statistics
 from scifuse.smc._backend import fetch
 from scifuse.smc._inputs import Input, integer, read
@@ -112,6 +112,10 @@ def filter(
     if run.backend.is_capturing():  # so that each replay of the graph refreshes them
         _ = result.log_weights, result.history, result.mean, result.variance
     return result
+
+
+# A traced model's code cannot be part of a graph.
+filter = uncompiled(filter, unless_first_is=LinearGaussian)
 
 
 def _particle_count(

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from scifuse._adapters import first_tensor
+from scifuse._adapters import first_tensor, uncompiled
 from scifuse._adapters import numpy as numpy_adapter
 from scifuse.smc._inputs import Input, read
 from scifuse.smc._trace.graph import Kind
@@ -119,6 +119,7 @@ def model(cls: _Class) -> _Class:
     }
     plain = made.__init__
 
+    @uncompiled
     @functools.wraps(plain)
     def initialise(self: Any, **fields: Any) -> None:
         plain(self, **fields)

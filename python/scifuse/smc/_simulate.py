@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scifuse._adapters import library_of
+from scifuse._adapters import library_of, uncompiled
 from scifuse.smc._bound import joined
 from scifuse.smc._inputs import Input, integer, read
 from scifuse.smc._linear_gaussian import RANKS, LinearGaussian
@@ -23,6 +23,7 @@ class Simulation(NamedTuple):
     observations: Any  # [..., paths, T, O]
 
 
+@uncompiled
 def simulate(
     model: Any,
     length: int,

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from scifuse._adapters import uncompiled
 from scifuse.smc._backend import choose, fetch, on_torch
 from scifuse.smc._bound import Bound
 from scifuse.smc._inputs import Input, integer, read
@@ -99,6 +100,7 @@ def step(
     return StepResult(fetch(outputs[0]), fetch(outputs[1]), fetch(outputs[2]))
 
 
+@uncompiled
 def _traced_step(
     model: Any,
     given: tuple[Any, ...],

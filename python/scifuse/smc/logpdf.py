@@ -152,11 +152,12 @@ def discretised_normal(y: Any, loc: Any, scale: Any, *, low: Any = -_INF) -> Any
         )
         wide = where((y == low) | (near == -_INF), near, near + np.log(-np.expm1(drop)))
         # In a narrow cell they would still cancel, so the density is expanded about its middle.
-        w, a = width**2, (width * z) ** 2
-        terms = (a - w) / 24 + (a * (a - 6 * w) + 3 * w * w) / 1920
-        terms += (a * (a * (a - 15 * w) + 45 * w * w) - 15 * w**3) / 322560
+        hermite = [1, width * z]
+        for n in range(1, 10):
+            hermite.append(width * (z * hermite[n] - n * width * hermite[n - 1]))
+        terms = sum(hermite[n] * (0.5**n / math.factorial(n + 1)) for n in range(2, 11, 2))
         narrow = np.log1p(terms) + _normal(y, loc, scale)
-        value = where((y != low) & (np.maximum(a, w) < 0.0625), narrow, wide)
+        value = where((y != low) & (width * np.maximum(z, 1) < 0.25), narrow, wide)
         return _checked(scale >= 0, (y < low) | (y > np.floor(y)) | np.isinf(y), value)
 
     return _each(density, y, loc, scale, low)

@@ -9,9 +9,9 @@
 
 namespace scifuse::smc {
 
-// xsimd's float32 functions spend most of their time on special cases that cannot arise here, so
-// three have polynomials of their own, fitted on the reduced range. Largest errors: exp2 2 ULP,
-// flushing below 2^-100; abs_log2 3 ULP, for normal numbers; sine and cosine 2e-7, absolute.
+// xsimd's functions spend most of their time on special cases that seldom or never arise here, so
+// some have polynomials of their own, fitted on the reduced range. Largest errors: exp2 and exp
+// 2 ULP; abs_log2 and log 3 ULP; sine and cosine 2.5e-7 in float32 and 1e-15 in float64, absolute.
 template <class T, class Arch>
 struct Math<xsimd::batch<T, Arch>> {
   using V = xsimd::batch<T, Arch>;
@@ -25,51 +25,82 @@ struct Math<xsimd::batch<T, Arch>> {
   static SCIFUSE_INLINE V abs(const V& x) { return xsimd::abs(x); }
   static SCIFUSE_INLINE V sqrt(const V& x) { return xsimd::sqrt(x); }
 
-  // For x <= 1.
+  // For x <= 1. It goes no lower than 2^-100.
   static SCIFUSE_INLINE V exp2(const V& x) {
-    if constexpr (sizeof(T) == 8) {
-      return xsimd::exp2(x);
-    } else {
-      const V clamped = xsimd::max(x, V(-100));
-      const V shifted = clamped + V(kRounder);
-      const V power = polynomial(clamped - (shifted - V(kRounder)), 1.0F, 0.6931472F, 0.24022648F,
-                                 0.055503324F, 0.009618437F, 0.0013398875F, 0.0001535336F);
-      return number(bits(power) + (bits(shifted) << 23));
-    }
+    const V clamped = xsimd::max(x, V(-100));
+    const V shifted = clamped + V(kRounder);
+    return scaled_power(clamped - (shifted - V(kRounder)), shifted);
   }
 
-  static SCIFUSE_INLINE V abs_log2(const V& x) {
-    if constexpr (sizeof(T) == 8) {
-      return xsimd::abs(xsimd::log(x)) * V(1.4426950408889634);
+  // For a result that is a normal number.
+  static SCIFUSE_INLINE V exp(const V& x) {
+    // The first part of log 2 has so few bits that its products are exact.
+    constexpr double kHigh = kSingle ? 0x1.62ep-1 : 0x1.62e42feep-1, kLow = kSingle ? 3.194618494530942e-05 : 1.9082149292705877e-10;
+    const V shifted = mul_add(x, V(kLog2E), V(kRounder)), whole = shifted - V(kRounder);
+    return scaled_power(mul_add(whole, V(-kLow), mul_add(whole, V(-kHigh), x)) * V(kLog2E), shifted);
+  }
+
+  // These two are for normal, positive numbers.
+  static SCIFUSE_INLINE V abs_log2(const V& x) { return xsimd::abs(logarithm<true>(x)); }
+  static SCIFUSE_INLINE V log(const V& x) { return logarithm<false>(x); }
+
+  static SCIFUSE_INLINE void sincos_turns(const V& x, T unit, V& sin, V& cos) {
+    // Each half turn flips both signs.
+    const V turns = x * V(unit), shifted = mul_add(turns, V(2), V(kRounder));
+    const V sign = number(bits(shifted) << (8 * sizeof(T) - 1));
+    const V rest = mul_add(shifted - V(kRounder), V(-0.5F), turns), square = rest * rest;
+    if constexpr (kSingle) {
+      sin = polynomial(square, 6.283185F, -41.341656F, 81.601006F, -76.54978F, 39.536705F);
+      cos = polynomial(square, 1.0F, -19.739182F, 64.93522F, -85.254005F, 56.340637F);
     } else {
+      sin = polynomial(square, 6.283185307179586, -41.341702240399755, 81.60524927607362, -76.70585975282492, 42.058693925428685, -15.0946416761179, 3.8199280942271643, -0.7177337921413454, 0.10089695501646812);
+      cos = polynomial(square, 1.0, -19.739208802178716, 64.93939402266777, -85.45681720652034, 60.24464134967237, -26.4262553864964, 7.903488624557531, -1.7134856385866277, 0.2730491551892733);
+    }
+    sin = (rest * sin) ^ sign;
+    cos = cos ^ sign;
+  }
+
+ private:
+  static constexpr bool kSingle = sizeof(T) == 4;
+  static constexpr int kFractionBits = kSingle ? 23 : 52;
+  // Adding it leaves the nearest whole number in the low bits.
+  static constexpr T kRounder = kSingle ? 0x1.8p23 : 0x1.8p52;
+
+  // 2^(fraction + shifted - kRounder), for a fraction of at most a half.
+  static SCIFUSE_INLINE V scaled_power(const V& fraction, const V& shifted) {
+    V power;
+    if constexpr (kSingle) {
+      power = polynomial(fraction, 1.0F, 0.6931472F, 0.24022648F, 0.055503324F, 0.009618437F, 0.0013398875F, 0.0001535336F);
+    } else {
+      power = polynomial(fraction, 1.0, 0.6931471805599453, 0.24022650695910097, 0.0555041086648216, 0.009618129107606888, 0.0013333558146416936, 0.0001540353044173605, 1.525273382983612e-05, 1.321544258792169e-06, 1.0178062445845774e-07, 7.072585949269223e-09, 4.4549605981865186e-10);
+    }
+    return number(bits(power) + (bits(shifted) << kFractionBits));
+  }
+
+  // x is a power of two times a number between the roots of a half and of two.
+  template <bool Binary>
+  static SCIFUSE_INLINE V logarithm(const V& x) {
+    if constexpr (kSingle) {
       constexpr int32_t kRootHalf = 0x3f3504f3;
       const Bits exponent = (bits(x) - Bits(kRootHalf)) >> 23;
       const V excess = number(bits(x) - (exponent << 23)) - V(1);
       const V ratio = polynomial(excess, 1.442695F, -0.7213472F, 0.48091027F, -0.36071625F,
                                  0.28793907F, -0.2386758F, 0.21521251F, -0.20893306F, 0.12926264F);
-      return xsimd::abs(mul_add(excess, ratio, xsimd::to_float(exponent)));
-    }
-  }
-
-  static SCIFUSE_INLINE void sincos_turns(const V& x, T unit, V& sin, V& cos) {
-    const V turns = x * V(unit);
-    if constexpr (sizeof(T) == 8) {
-      std::tie(sin, cos) = xsimd::sincos(turns * V(6.283185307179586));
+      const V binary = mul_add(excess, ratio, xsimd::to_float(exponent));
+      return Binary ? binary : binary * V(kLn2);
     } else {
-      // Each half turn flips both signs.
-      const V shifted = mul_add(turns, V(2), V(kRounder));
-      const V sign = number(bits(shifted) << 31);
-      const V rest = mul_add(shifted - V(kRounder), V(-0.5F), turns), square = rest * rest;
-      sin =
-          (rest * polynomial(square, 6.283185F, -41.341656F, 81.601006F, -76.54978F, 39.536705F)) ^
-          sign;
-      cos = polynomial(square, 1.0F, -19.739182F, 64.93522F, -85.254005F, 56.340637F) ^ sign;
+      // AVX2 can neither shift a signed 64-bit number nor convert one.
+      using Unsigned = xsimd::batch<uint64_t, Arch>;
+      constexpr uint64_t kRootHalf = 0x3fe6a09e667f3bcd, kOne = 0x3ff0000000000000;
+      const Unsigned given = xsimd::bitwise_cast<uint64_t>(x), biased = (given + Unsigned(kOne - kRootHalf)) >> 52;
+      const V exponent = xsimd::bitwise_cast<T>(biased | xsimd::bitwise_cast<uint64_t>(V(0x1p52))) - V(0x1p52 + 1023);
+      const V excess = xsimd::bitwise_cast<T>(given + Unsigned(kOne) - (biased << 52)) - V(1);
+      const V ratio = excess / (excess + V(2)), square = ratio * ratio;
+      const V series = square * polynomial(square, 0.666666666666667, 0.39999999999899505, 0.28571428625975487, 0.2222221113479508, 0.18182889125261723, 0.15331721600556042, 0.14616449685043406);
+      const V natural = mul_add(ratio, series - excess, excess);
+      return Binary ? mul_add(natural, V(kLog2E), exponent) : mul_add(exponent, V(kLn2), natural);
     }
   }
-
- private:
-  // Adding it leaves the nearest whole number in the low bits.
-  static constexpr float kRounder = 0x1.8p23F;
 
   static SCIFUSE_INLINE Bits bits(const V& x) {
     return xsimd::bitwise_cast<typename Bits::value_type>(x);
@@ -79,7 +110,7 @@ struct Math<xsimd::batch<T, Arch>> {
   // In pairs of terms, by Horner's rule in the square, which halves the chain that the processor
   // must overlap with the next batch's.
   template <class... Higher>
-  static SCIFUSE_INLINE V polynomial(const V& x, float constant, float linear, Higher... higher) {
+  static SCIFUSE_INLINE V polynomial(const V& x, T constant, T linear, Higher... higher) {
     const V pair = mul_add(V(linear), x, V(constant));
     if constexpr (sizeof...(Higher) == 0) {
       return pair;
@@ -87,7 +118,7 @@ struct Math<xsimd::batch<T, Arch>> {
       return mul_add(polynomial(x, higher...), x * x, pair);
     }
   }
-  static SCIFUSE_INLINE V polynomial(const V&, float constant) { return V(constant); }
+  static SCIFUSE_INLINE V polynomial(const V&, T constant) { return V(constant); }
 };
 
 namespace cpu {

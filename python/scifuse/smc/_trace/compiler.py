@@ -26,8 +26,7 @@ _DEVICE_FLAGS = "-std=c++20 --fmad=false -default-device -w"
 _HOST_ENTRY = """
 #include "scifuse/smc/cpu/functions.h"
 extern "C" __attribute__((visibility("default"))) const void* scifuse_functions() {{
-  using namespace scifuse::smc;
-  return &cpu::kFunctions<xsimd::best_arch, Traced<Program, {width}>>;
+  return &scifuse::smc::cpu::kFunctions<xsimd::best_arch, {model}>;
 }}
 """
 # Each kernel's header, and whether it is a template on the spread.
@@ -77,14 +76,16 @@ def _compile_on_host(command: list[str], source: str) -> bytes:
 
 
 class Compiler:
-    def __init__(self, source: str) -> None:
-        self.source = source
+    """`model` names the type in `source`, given its width."""
+
+    def __init__(self, source: str, model: str = "Traced<scifuse::smc::Program, {}>") -> None:
+        self.source, self.model = source, f"scifuse::smc::{model}"
 
     def on_cpu(self, isa: _core.Isa, width: int) -> int:
         """The address of its cpu::Functions."""
         compiler = shlex.split(os.environ.get("CXX") or "c++")
         command = [*compiler, *_HOST_FLAGS.split(), *_ISA_FLAGS[isa.name].split()]
-        source = self.source + _HOST_ENTRY.format(width=width)
+        source = self.source + _HOST_ENTRY.format(model=self.model.format(width))
         system = [platform.machine(), *platform.libc_ver()]
         key = [source, _headers(), _host_version(tuple(compiler)), *command, *system]
         path, _ = cache.entry(key, lambda: _compile_on_host(command, source))
@@ -95,7 +96,7 @@ class Compiler:
     def on_cuda(self, capability: int, kind: _core.KernelKind, width: int, spread: int) -> bytes:
         header, spreads = _KERNELS[kind.name]
         source = f'{self.source}#include "scifuse/smc/cuda/{header}.cuh"\n'
-        model = f"scifuse::smc::Traced<scifuse::smc::Program, {width}>"
+        model = self.model.format(width)
         kernel = f"scifuse::smc::cuda::{kind.name}<{model}{f', {spread}' * spreads}>"
         flags = [*_DEVICE_FLAGS.split(), f"-arch=sm_{capability}"]
         key = [source, _headers(), _core.nvrtc_version(), kernel, *flags]

@@ -29,7 +29,6 @@ _IN_CPP = {
     )
 }
 _IN_CPP |= {f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()}
-_IN_CPP |= {"gammaln": "lgamma", "gamma": "tgamma"}
 
 
 def number(given: Any) -> Value:
@@ -165,6 +164,20 @@ def _hypot(a: Any, b: Any) -> Any:
     return where(np.isinf(a) | np.isinf(b), math.inf, value)
 
 
+def _gammaln(a: Any) -> Any:
+    x = abs(a)
+    value = (x - 0.5) * np.log(x) - x + (call("stirling_error", x) + 0.5 * math.log(2 * math.pi))
+    reflected = np.log(math.pi / abs(x * np.sin(math.pi * (x - np.rint(x))))) - value
+    return where(np.isinf(a), a, where(a == 0, math.inf, where(a < 0, reflected, value)))
+
+
+def _gamma(a: Any) -> Any:
+    size = np.exp(_gammaln(a))
+    return where(
+        a < 0, unless_invalid(a > np.floor(a), where(np.floor(a) % 2 == 1, -size, size)), size
+    )
+
+
 def _betaln(a: Any, b: Any) -> Any:
     """For positive arguments, without the cancellation of three gammaln."""
     errors = call("stirling_error", a) + call("stirling_error", b) - call("stirling_error", a + b)
@@ -227,7 +240,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "xlogy": lambda x, y: _times_log(x, y, np.log),
     "xlog1py": lambda x, y: _times_log(x, y, np.log1p),
     "betaln": _betaln,
-    "beta": lambda a, b: np.exp(_betaln(a, b)),
+    "gammaln": _gammaln,
+    "gamma": _gamma,
 }
 UFUNCS.update(_RULES, radians=_RULES["deg2rad"], degrees=_RULES["rad2deg"])
 UFUNCS.update({name: functools.partial(call, own) for name, own in _IN_CPP.items()})
