@@ -23,14 +23,16 @@ def uncompiled(
     function: Callable[_Arguments, _Result], unless_first_is: type | tuple[()] = ()
 ) -> Callable[_Arguments, _Result]:
     """torch.compile breaks its graph at this function, and leaves it to run as it is."""
+    hidden: list[Callable[_Arguments, _Result]] = []
 
     @functools.wraps(function)
     def run(*args: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        torch, first = sys.modules.get("torch"), args[0] if args else options.get("model")
-        if torch is None or isinstance(first, unless_first_is) or not torch.compiler.is_compiling():
+        first = args[0] if args else options.get("model")
+        if isinstance(first, unless_first_is) or "torch._dynamo" not in sys.modules:
             return function(*args, **options)
-        result: _Result = torch.compiler.disable(function)(*args, **options)
-        return result
+        if not hidden:
+            hidden.append(sys.modules["torch"].compiler.disable(function))
+        return hidden[0](*args, **options)
 
     return run
 
