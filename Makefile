@@ -13,9 +13,9 @@ demo: .venv/scifuse .venv/group-demo
 	$(BIN)/python examples/nile.py --plot out/nile.png
 	$(BIN)/python examples/alignment.py --plot out/alignment.png
 
-test: .venv/scifuse .venv/group-test
+test: .venv/scifuse .venv/models
 	build/cmake/tests/cpp/scifuse_tests --gtest_brief=1
-	$(BIN)/python -m pytest -q
+	SCIFUSE_REQUIRE_MODELS=1 $(BIN)/python -m pytest -q
 
 lint: .venv/scifuse .venv/group-test .venv/group-lint
 	$(BIN)/ruff check
@@ -37,6 +37,11 @@ format: .venv/group-lint
 .PRECIOUS: .venv/group-%
 .venv/group-%: pyproject.toml .venv/pip
 	$(BIN)/python -m pip install --quiet --no-compile --group $*
+	touch $@
+
+# Some ask for another Python, but the parts that the tests import run on ours.
+.venv/models: .venv/group-test .venv/group-model-imports
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --ignore-requires-python --group models
 	touch $@
 
 # With the build's own tools in .venv, a change recompiles only what it touches.

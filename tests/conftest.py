@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from scifuse import paths
 from scifuse._adapters import torch as torch_adapter
+from scifuse.opm import _operators
 
 HAS_CUDA = len(paths.devices()) > 1 and torch.cuda.is_available()
 DEVICES = ["cpu", "cuda"] if HAS_CUDA else ["cpu"]
@@ -78,3 +79,11 @@ def _return_large_memory(request):
     yield
     if HAS_CUDA and request.node.get_closest_marker("large"):
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """Grows by one for each outer-product mean that our operator computes."""
+    calls = []
+    monkeypatch.setattr(_operators, "observers", [lambda: calls.append(None)])
+    return calls

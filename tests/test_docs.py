@@ -8,6 +8,7 @@ import runpy
 import numpy as np
 import pytest
 
+from protein_models import load
 from test_process import python
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -37,3 +38,18 @@ def test_alignment_example(tmp_path):
     strength = np.linalg.norm(example["pair_representation"](example["generate"]()), axis=-1)
     np.fill_diagonal(strength, 0)
     np.testing.assert_equal(strength[20:36].argmax(1), 75 - np.arange(16))
+
+
+@pytest.mark.filterwarnings("ignore:.*use_reentrant")
+def test_boltz_example(tmp_path, monkeypatch, capsys, served):
+    load("boltz")
+    (tmp_path / "small.a3m").write_text(">query\nACDEF\n>hit\nAc-DXF\n")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(
+        "sys.argv", ["", str(tmp_path / "small.a3m"), "--device=cpu", "--seconds=0"]
+    )
+    runpy.run_path(str(ROOT / "examples/boltz_msa.py"), run_name="__main__")
+    differences = re.findall(r"patched .* differs by (.*)%", capsys.readouterr().out)
+    assert len(differences) == 5
+    assert served
+    assert max(map(float, differences)) < 2

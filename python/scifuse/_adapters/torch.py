@@ -1,7 +1,7 @@
 """torch tensors, and the library that holds our operators."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ DTYPES = {
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _guards: Any = torch._C._dynamo.guards
 Sizes = tuple[int, ...]
+Function = TypeVar("Function")
 _library = torch.library.Library("scifuse", "DEF")
 
 
@@ -35,6 +36,12 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"scifuse::{name}", fake, lib=_library)
     return getattr(torch.ops.scifuse, name).default
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """The mark of `torch.compiler.assume_constant_result`, which takes a second to import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def _empty(like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Any:
@@ -60,6 +67,14 @@ def host(like: Tensor) -> tuple[Any, int, int]:
 
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tensors]
+
+
+def are_plain(tensors: Sequence[Tensor | None]) -> bool:
+    return False not in [type(tensor) in _PLAIN for tensor in tensors]
+
+
+def is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:

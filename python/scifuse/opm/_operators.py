@@ -3,6 +3,7 @@
 Both take the ten arrays of the core (the alignment, the mask and the weights), then its options.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ _OPTIONS = (
     "bool allow_int8, int path"
 )
 
+# Told of each forward pass. Only here can a compiled model's be seen.
+observers: list[Callable[[], None]] = []
+
 
 def run(
     arrays: tuple[Any, ...],
@@ -28,6 +32,8 @@ def run(
     inplace: bool = False,
     kept: Tensor | None = None,
 ) -> Any:
+    for observe in observers:
+        observe()
     host = adapter.host(arrays[0])
     if residual is None or (residual.is_contiguous() and residual.data_ptr() % 16 == 0):
         return _core.outer_product_mean(host, arrays, options, residual, inplace, kept)

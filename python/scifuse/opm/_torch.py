@@ -14,18 +14,15 @@ from scifuse.opm import _operators
 from scifuse.opm._options import INPUTS, Options, check_writable
 
 
+# Both decide how the outer product is kept, so they are read once for both passes.
+@adapter.constant_when_compiled
 def _tf32_allowed() -> bool:
     return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
 
 
+@adapter.constant_when_compiled
 def _preferred_path() -> int:
     return _core.preferred_opm_path()
-
-
-# Both decide how the outer product is kept, so they are read once for both passes. This is the mark
-# of torch.compiler.assume_constant_result, which takes a second to import.
-for _setting in (_tf32_allowed, _preferred_path):
-    vars(_setting)["_dynamo_marked_constant"] = True
 
 
 def _are_floating(tensors: tuple[Any, ...]) -> bool:
