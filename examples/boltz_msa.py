@@ -64,10 +64,12 @@ def first_layer_inputs(module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def compare(
-    title: str, modules: dict[str, Any], inputs: tuple[Any, ...], training: bool, seconds: float
+    part: str, mode: str, modules: dict[str, Any], inputs: tuple[Any, ...], seconds: float
 ) -> None:
+    training = mode != "inference"
     calls: dict[str, Callable[[], Tensor]] = {
-        name: functools.partial(step, module, inputs, training) for name, module in modules.items()
+        name: functools.partial(step, module.train(training), inputs, training)
+        for name, module in modules.items()
     }
     results = {}
     for name, call in calls.items():
@@ -77,40 +79,52 @@ def compare(
     for name, time in timing.microseconds(timing.timed(calls, "wall"), seconds).items():
         difference = (results[name] - results["original"]).norm() / results["original"].norm()
         print(
-            f"  {title:32}{name:18}{time / 1000:9.3f} ms{peaks[name] / 2**20:8.0f} MiB"
+            f"  {part:8}{mode:24}{name:18}{time / 1000:9.3f} ms{peaks[name] / 2**20:8.0f} MiB"
             f"   differs by {difference:.2%}"
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("alignments", type=pathlib.Path, nargs="+", help=".a3m or .a3m.gz files")
+    parser.add_argument("alignments", type=pathlib.Path, nargs="*", help=".a3m or .a3m.gz files")
+    parser.add_argument("--sizes", nargs="+", default=[], metavar="SxN", help="of a layer's noise")
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
-    parser.add_argument("--compile", action="store_true", help="also time the compiled original")
+    parser.add_argument("--compile", action="store_true", help="also time the layer compiled")
+    parser.add_argument("--kernels", action="store_true", help="let Boltz use cuEquivariance")
     options = parser.parse_args()
+    if not options.alignments and not options.sizes:
+        parser.error("expected an alignment, or --sizes")
 
     torch.manual_seed(0)
-    torch.set_default_device(options.device)
-    modules: dict[str, Any] = {"original": build()}
+    modules: dict[str, Any] = {"original": build().to(options.device)}
     modules["patched"] = copy.deepcopy(modules["original"])
     print(scifuse.patch(modules["patched"]))
     layers = {name: module.layers[0].outer_product_mean for name, module in modules.items()}
     if options.compile:
+        torch._dynamo.config.recompile_limit = 64  # each size and mode is a graph
         layers["compiled original"] = torch.compile(layers["original"], dynamic=False)
 
-    batches = {path: inputs_of(read_a3m(path)) for path in options.alignments}
-    torch.set_default_device(None)  # it slows every operation
-    for path, inputs in batches.items():
-        print("{}: {} x {}".format(path.name, *inputs[2]["msa"].shape[1:]))
+    for path in options.alignments:
+        rows = read_a3m(path)
+        print(f"{path.name}: {len(rows)} x {len(rows[0])}")
+        with torch.device(options.device):
+            inputs = (*inputs_of(rows), options.kernels)
         for mode in ("inference", "training", "training, checkpointed"):
-            training, checkpointed = mode != "inference", mode.endswith("checkpointed")
             for module in modules.values():
-                module.train(training).activation_checkpointing = checkpointed
-            if not checkpointed:
-                given = first_layer_inputs(modules["original"], inputs)
-                compare(f"layer, {mode}", layers, given, training, options.seconds)
-            compare(f"module, {mode}", modules, inputs, training, options.seconds)
+                module.activation_checkpointing = mode.endswith("checkpointed")
+            if not mode.endswith("checkpointed"):
+                given = first_layer_inputs(modules["original"].train(mode == "training"), inputs)
+                compare("layer", mode, layers, given, options.seconds)
+            compare("module", mode, modules, inputs, options.seconds)
+
+    for size in options.sizes:
+        print(size)
+        msa = torch.randn(1, *map(int, size.split("x")), MSA_CHANNELS, device=options.device)
+        chunk_size = 4 if msa.shape[2] > const.chunk_size_threshold else None  # as the module does
+        given = (msa, torch.ones_like(msa[..., 0]), chunk_size)
+        for mode in ("inference", "training"):
+            compare("layer", mode, layers, given, options.seconds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The manual's code and the examples run."""
 
 import gzip
+import importlib
 import pathlib
 import re
 import runpy
@@ -45,11 +46,13 @@ def test_boltz_example(tmp_path, monkeypatch, capsys, served):
     load("boltz")
     (tmp_path / "small.a3m").write_text(">query\nACDEF\n>hit\nAc-DXF\n")
     monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr(
-        "sys.argv", ["", str(tmp_path / "small.a3m"), "--device=cpu", "--seconds=0"]
-    )
-    runpy.run_path(str(ROOT / "examples/boltz_msa.py"), run_name="__main__")
+    example = importlib.import_module("boltz_msa")
+    monkeypatch.setattr(example, "BLOCKS", 1)
+    monkeypatch.setattr(example.timing, "ROUNDS", 1)
+    arguments = [str(tmp_path / "small.a3m"), "--sizes=2x3", "--device=cpu", "--seconds=0"]
+    monkeypatch.setattr("sys.argv", ["", *arguments])
+    example.main()
     differences = re.findall(r"patched .* differs by (.*)%", capsys.readouterr().out)
-    assert len(differences) == 5
+    assert len(differences) == 7
     assert served
     assert max(map(float, differences)) < 2
