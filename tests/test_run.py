@@ -114,7 +114,14 @@ def test_every_rank_of_torchrun(script):
         assert layer.module.proj_o.bias.grad.tolist() == [25 / 2] * 6
         torch.distributed.destroy_process_group()
         """)
-    done = run("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", file)
+    done = run(
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        file,
+    )
     assert_served(done, "2 outer-product mean calls in 2 processes")
 
 
