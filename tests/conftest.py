@@ -87,3 +87,10 @@ def served(monkeypatch):
     calls = []
     monkeypatch.setattr(_operators, "observers", [lambda: calls.append(None)])
     return calls
+
+
+@pytest.fixture
+def shared_bytecode(monkeypatch, tmp_path_factory):
+    """Without it, each process that a test starts could spend seconds compiling torch."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))

@@ -196,6 +196,7 @@ def test_a_fork_is_known_by_its_code_and_not_its_name(tmp_path, old, new, known)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_traced_module_is_reported():
     model = Trunk()
     model.blocks[1] = torch.jit.trace(model.blocks[1], alignment())
@@ -301,6 +302,7 @@ def test_moving_average(pair, served):
     assert len(served) == 6
 
 
+@pytest.mark.usefixtures("shared_bytecode")
 def test_checkpoints_load_without_scifuse(pair, tmp_path):
     original, patched = pair
     inputs, file = alignment(), tmp_path / "checkpoint.pt"

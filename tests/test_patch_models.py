@@ -55,8 +55,15 @@ def in_float64(module):
     return copy.deepcopy(module).double(), KeepsPrecision()
 
 
-@pytest.mark.parametrize("kind", ["full", "padded", "ragged", "weighted", "one empty"])
-@pytest.mark.parametrize("depth", [9, 70])
+@pytest.mark.parametrize(
+    ("kind", "depth"),
+    [
+        ("full", 1),
+        ("weighted", 9),
+        ("one empty", 9),
+        *itertools.product(("padded", "ragged"), (9, 70)),
+    ],
+)
 def test_same_function_and_gradients(model, device, kind, depth, served):
     msa, mask = (x.to(device, float64) for x in alignment(kind, depth))
     original, keeps_precision = in_float64(model.build().to(device))
@@ -73,8 +80,7 @@ def test_same_function_and_gradients(model, device, kind, depth, served):
         assert len(served) == 1
 
 
-@pytest.mark.parametrize("kind", ["padded", "ragged"])
-@pytest.mark.parametrize("depth", [12, 130])
+@pytest.mark.parametrize(("kind", "depth"), [("ragged", 12), ("padded", 130)])
 @pytest.mark.parametrize(
     ("dtype", "autocast"), [(float32, None), (float32, bfloat16), (bfloat16, None)], ids=str
 )

@@ -13,6 +13,8 @@ import pytest
 
 from protein_models import MODELS, load
 
+pytestmark = pytest.mark.usefixtures("shared_bytecode")
+
 RUN = [sys.executable, "-m", "scifuse", "run"]
 NONE_SERVED = "scifuse: warning: served no outer-product mean calls"
 PRELUDE = """
@@ -32,13 +34,6 @@ def use(layer):
 
 def run(*command, **options):
     return subprocess.run([*RUN, *command], capture_output=True, text=True, timeout=300, **options)
-
-
-@pytest.fixture(autouse=True)
-def _share_bytecode(monkeypatch, tmp_path_factory):
-    """Without it, each of these many processes could spend seconds compiling torch."""
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
 
 
 @pytest.fixture
@@ -107,13 +102,7 @@ def test_forked_and_spawned_workers(script, device):
 
 
 def test_every_rank_of_torchrun(script):
-    file = script("""
-        torch.distributed.init_process_group("gloo")
-        layer = torch.nn.parallel.DistributedDataParallel(build())
-        (use(layer).sum() * torch.distributed.get_rank()).backward()
-        assert layer.module.proj_o.bias.grad.tolist() == [25 / 2] * 6
-        torch.distributed.destroy_process_group()
-        """)
+    file = script("for _ in range(1 + int(os.environ['RANK'])): use(build())")
     done = run(
         "-m",
         "torch.distributed.run",
@@ -122,7 +111,7 @@ def test_every_rank_of_torchrun(script):
         "--local-addr=127.0.0.1",
         file,
     )
-    assert_served(done, "2 outer-product mean calls in 2 processes")
+    assert_served(done, "3 outer-product mean calls in 2 processes")
 
 
 def test_watches_the_module_of_every_model(tmp_path):

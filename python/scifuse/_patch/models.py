@@ -8,8 +8,6 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from scifuse._adapters import torch as adapter
 from scifuse._patch import calls, source
 
@@ -90,6 +88,5 @@ def has_telling_name(cls: type) -> bool:
 
 
 def is_named_like_one(module: Any) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
-        return bool(_TELLING.search(module.original_name))
-    return has_telling_name(type(module))
+    scripted_from = str(getattr(module, "original_name", ""))  # TorchScript's
+    return has_telling_name(type(module)) or bool(_TELLING.search(scripted_from))
