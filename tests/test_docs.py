@@ -22,6 +22,11 @@ def test_code_blocks(page):
     exec("\n".join(blocks), {})
 
 
+def test_code_blocks_that_need_boltz():
+    load("boltz")
+    test_code_blocks("docs/patch.md")
+
+
 def test_nile_example(device, tmp_path):
     output = python(ROOT / "examples/nile.py", "--device", device, "--plot", tmp_path / "plot.png")
     stepped, filtered, exact = map(float, re.findall(r"-\d+\.\d+", output))

@@ -227,6 +227,12 @@ def _under_a_global_hook(model, msa, mask):
         return model(msa, mask)
 
 
+def _with_unequal_projections(model, msa, mask):
+    torch.manual_seed(0)
+    model.blocks[0].proj_a, model.blocks[0].proj_b = nn.Linear(C, 4), nn.Linear(C, 16)
+    return model.blocks[0](msa, mask)
+
+
 class Tagged(torch.Tensor):
     pass
 
@@ -236,6 +242,7 @@ class Tagged(torch.Tensor):
     [
         ("mask needs a gradient", _mask_gradient),
         ("hooks on all modules", _under_a_global_hook),
+        ("unusual shapes", _with_unequal_projections),
         ("rows and columns", lambda model, msa, mask: model(msa, mask[:, :1])),
         ("empty", lambda model, msa, mask: model(msa[:, :0], mask[:, :0])),
         ("subclass", lambda model, msa, mask: model(msa.as_subclass(Tagged), mask)),

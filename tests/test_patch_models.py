@@ -3,6 +3,8 @@
 import copy
 import inspect
 import itertools
+import sys
+import types
 
 import pytest
 import torch
@@ -49,7 +51,7 @@ def in_float64(module):
     """Several of the models call `float()` on the way, which would spoil the reference."""
 
     class KeepsPrecision(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
+        def __torch_function__(self, function, kinds, args=(), kwargs=None):
             return args[0] if function is torch.Tensor.float else function(*args, **kwargs or {})
 
     return copy.deepcopy(module).double(), KeepsPrecision()
@@ -164,6 +166,19 @@ def test_float16_autocast_runs_in_float32_where_the_model_does(name, cuda, serve
     msa, mask = (x.to(cuda) for x in alignment())
     with torch.autocast(cuda, float16):
         torch.testing.assert_close(patched_copy(original)(msa, mask), original(msa, mask))
+    assert len(served) == 1
+
+
+def test_the_default_layer_norm_of_protenix(monkeypatch, served):
+    """Its kernel needs a compiler and a GPU, but a patched module does not call it."""
+    monkeypatch.setitem(sys.modules, "fast_layer_norm_cuda_v2", types.ModuleType("kernel"))
+    original = MODELS["protenix"].build()
+    layer = copy.deepcopy(original)
+    fused = load("protenix.model.layer_norm.layer_norm").FusedLayerNorm
+    layer.layer_norm = fused(original.c_m, eps=original.layer_norm.eps)
+    layer.load_state_dict(original.state_dict())
+    inputs = alignment()
+    torch.testing.assert_close(patched_copy(layer)(*inputs), original(*inputs))
     assert len(served) == 1
 
 

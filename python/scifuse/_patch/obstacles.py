@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from scifuse import paths
 from scifuse._adapters import torch as adapter
@@ -67,7 +67,7 @@ def _on_gpu(index: int) -> str | None:
     return None
 
 
-def in_call(call: Call, weights: tuple[Tensor | None, ...]) -> str | None:
+def in_call(call: Call, weights: tuple[Any, ...]) -> str | None:
     msa, mask = call.msa, call.mask
     if call.obstacle:
         return call.obstacle
@@ -77,6 +77,8 @@ def in_call(call: Call, weights: tuple[Tensor | None, ...]) -> str | None:
         return "an input or a weight is of a tensor subclass"
     if adapter.is_transformed():
         return "it is under torch.func or forward-mode differentiation"
+    if weights[0].ndim != 1 or weights[2].shape != weights[4].shape:
+        return "its layers have unusual shapes"
     if msa.ndim < 3 or 0 in msa.shape:
         return "the alignment is empty"
     if mask is not None and mask.shape[-2:] != msa.shape[-3:-1]:
