@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from scifuse import paths
 from scifuse._adapters import torch as torch_adapter
+from scifuse.opm import _operators
 
 # Compiled models go to a folder of this run, which its workers and subprocesses inherit.
 if "SCIFUSE_CACHE_DIR" not in os.environ:
@@ -84,3 +85,18 @@ def _return_large_memory(request):
     yield
     if HAS_CUDA and request.node.get_closest_marker("large"):
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """Grows by one for each outer-product mean that our operator computes."""
+    calls = []
+    monkeypatch.setattr(_operators, "observers", [lambda: calls.append(None)])
+    return calls
+
+
+@pytest.fixture
+def shared_bytecode(monkeypatch, tmp_path_factory):
+    """Without it, each process that a test starts could spend seconds compiling torch."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))

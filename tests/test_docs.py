@@ -1,6 +1,7 @@
 """The manual's code and the examples run."""
 
 import gzip
+import importlib
 import pathlib
 import re
 import runpy
@@ -8,6 +9,7 @@ import runpy
 import numpy as np
 import pytest
 
+from protein_models import load
 from test_process import python
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -18,6 +20,11 @@ def test_code_blocks(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_code_blocks_that_need_boltz():
+    load("boltz")
+    test_code_blocks("docs/patch.md")
 
 
 def test_nile_example(device, tmp_path):
@@ -37,3 +44,20 @@ def test_alignment_example(tmp_path):
     strength = np.linalg.norm(example["pair_representation"](example["generate"]()), axis=-1)
     np.fill_diagonal(strength, 0)
     np.testing.assert_equal(strength[20:36].argmax(1), 75 - np.arange(16))
+
+
+@pytest.mark.filterwarnings("ignore:.*use_reentrant")
+def test_boltz_example(tmp_path, monkeypatch, capsys, served):
+    load("boltz")
+    (tmp_path / "small.a3m").write_text(">query\nACDEF\n>hit\nAc-DXF\n")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = importlib.import_module("boltz_msa")
+    monkeypatch.setattr(example, "BLOCKS", 1)
+    monkeypatch.setattr(example.timing, "ROUNDS", 1)
+    arguments = [str(tmp_path / "small.a3m"), "--sizes=2x3", "--device=cpu", "--seconds=0"]
+    monkeypatch.setattr("sys.argv", ["", *arguments])
+    example.main()
+    differences = re.findall(r"patched .* differs by (.*)%", capsys.readouterr().out)
+    assert len(differences) == 7
+    assert served
+    assert max(map(float, differences)) < 2
