@@ -15,7 +15,9 @@ from test_process import python
 ROOT = pathlib.Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/filter.md", "docs/outer-product-mean.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/filter.md", "docs/models.md", "docs/outer-product-mean.md"]
+)
 def test_code_blocks(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
