@@ -96,11 +96,12 @@ SCIFUSE_SHARED float exp(float x) { return __expf(x); }
 template <class V, class Exact>
 SCIFUSE_COLD V with_rare_lanes(Mask<V> usual, V value, V x, V y, Exact exact) {
   typename V::value_type lanes[V::size];
-  for (std::size_t k = 0; k < V::size; ++k) lanes[k] = usual.get(k) ? value.get(k) : exact(x.get(k), y.get(k));
+  for (std::size_t k = 0; k < V::size; ++k)
+    lanes[k] = usual.get(k) ? value.get(k) : exact(x.get(k), y.get(k));
   return V::load_unaligned(lanes);
 }
 
-template <class T, class Arch, class V = xsimd::batch<T, Arch>>
+template <class T, class Arch, class V = xsimd::batch<T, Arch> >
 SCIFUSE_SHARED V exp(xsimd::batch<T, Arch> x) {
   const Mask<V> usual = xsimd::abs(x) < V(kIsSingle<V> ? 86 : 707);
   const V value = Math<V>::exp(x);
@@ -112,7 +113,7 @@ SCIFUSE_SHARED V exp(xsimd::batch<T, Arch> x) {
   return with_rare_lanes(usual || vanishes, settled, x, x, [](T a, T) { return ::exp(a); });
 }
 
-template <class T, class Arch, class V = xsimd::batch<T, Arch>>
+template <class T, class Arch, class V = xsimd::batch<T, Arch> >
 SCIFUSE_SHARED V log(xsimd::batch<T, Arch> x) {
   const Mask<V> usual = x >= V(std::numeric_limits<T>::min()) && x < inf<V>();
   const V value = Math<V>::log(x);
@@ -124,27 +125,36 @@ SCIFUSE_SHARED V log(xsimd::batch<T, Arch> x) {
   return with_rare_lanes(!subnormal, settled, x, x, [](T a, T) { return ::log(a); });
 }
 
-template <class T, class Arch, class V = xsimd::batch<T, Arch>>
+// The second term restores what rounding took from 1 + x.
+template <class T, class Arch, class V = xsimd::batch<T, Arch> >
+SCIFUSE_SHARED V log1p(xsimd::batch<T, Arch> x) {
+  const V sum = V(1) + x, lost = (x - (sum - V(1))) / sum;
+  return fn::log(sum) + where(isnan(lost), V(0), lost);
+}
+
+template <class T, class Arch, class V = xsimd::batch<T, Arch> >
 SCIFUSE_SHARED V pow(xsimd::batch<T, Arch> x, xsimd::batch<T, Arch> y) {
   const V exponent = y * fn::log(x), value = fn::exp(exponent);
   const Mask<V> usual = !isnan(exponent) && (x != V(0) || y > V(0));
-  return all(usual) ? value : with_rare_lanes(usual, value, x, y, [](T a, T b) { return ::pow(a, b); });
+  return all(usual) ? value
+                    : with_rare_lanes(usual, value, x, y, [](T a, T b) { return ::pow(a, b); });
 }
 
-template <class T, class Arch, class V = xsimd::batch<T, Arch>>
+template <class T, class Arch, class V = xsimd::batch<T, Arch> >
 SCIFUSE_SHARED V atan2(xsimd::batch<T, Arch> y, xsimd::batch<T, Arch> x) {
   const Mask<V> usual = isfinite(x) && isfinite(y) && x != V(0) && y != V(0);
   const V value = xsimd::atan2(y, x);
-  return all(usual) ? value : with_rare_lanes(usual, value, y, x, [](T a, T b) { return ::atan2(a, b); });
+  return all(usual) ? value
+                    : with_rare_lanes(usual, value, y, x, [](T a, T b) { return ::atan2(a, b); });
 }
 
 // In float64, xsimd's lose four digits.
-template <class Arch, class V = xsimd::batch<double, Arch>>
+template <class Arch, class V = xsimd::batch<double, Arch> >
 SCIFUSE_SHARED V erf(xsimd::batch<double, Arch> x) {
   return with_rare_lanes(Mask<V>(false), x, x, x, [](double a, double) { return ::erf(a); });
 }
 
-template <class Arch, class V = xsimd::batch<double, Arch>>
+template <class Arch, class V = xsimd::batch<double, Arch> >
 SCIFUSE_SHARED V erfc(xsimd::batch<double, Arch> x) {
   return with_rare_lanes(Mask<V>(false), x, x, x, [](double a, double) { return ::erfc(a); });
 }

@@ -125,19 +125,28 @@ struct Hat {
   V sure;  // the height below which a draw near the centre is always accepted
   V most;
 
-  // is_below(count, height) says whether that height of the hat lies under the distribution.
-  template <class W, class IsBelow>
-  SCIFUSE_INLINE V draw(const Site<V, W>& site, const Mask<V>& wanted, IsBelow is_below) const {
+  // excess(count, height) is the logarithm of the distribution over that height of the hat,
+  // in the type of `height`, with an error of a few roundings for each count from the centre.
+  template <class W, class Excess>
+  SCIFUSE_INLINE V draw(const Site<V, W>& site, const Mask<V>& wanted, Excess excess) const {
     return first_accepted(site, wanted, [&](V(&whole)[4], const Mask<V>& pending, V& count) {
       const V u = unit_interval(whole[0]) - V(0.5), v = unit_interval(whole[1]);
       const V margin = V(0.5) - fn::fabs(u), inverse = V(1) / margin,
               whole_centre = fn::floor(centre);
-      count = whole_centre +
-              fn::floor(fn::fma(fn::fma(V(2) * a, inverse, b), u, centre - whole_centre));
+      const V offset = fn::floor(fn::fma(fn::fma(V(2) * a, inverse, b), u, centre - whole_centre));
+      count = whole_centre + offset;
       const Mask<V> accepted = margin >= V(0.07) && v <= sure;
       const Mask<V> doubtful = pending && !accepted && count >= V(0) && count <= most;
       if (!any_of(doubtful)) return accepted;
-      return accepted || (doubtful && is_below(count, v / fn::fma(a * inverse, inverse, b)));
+      const V slope = fn::fma(a * inverse, inverse, b);
+      // A GPU's warp nearly always has a doubtful lane, and float32 settles nearly all of them.
+      if constexpr (kIsScalar<V>) {
+        const float rough = excess(count, static_cast<float>(v) / static_cast<float>(slope));
+        if (fn::fabs(rough) > 4e-6F * (fn::fabs(static_cast<float>(offset)) + 16) &&
+            is_finite(rough))
+          return rough > 0;
+      }
+      return accepted || (doubtful && excess(count, v / slope) >= V(0));
     });
   }
 };
@@ -153,12 +162,13 @@ SCIFUSE_COLD V poisson(Site<V, W> site, V mean) {
   const V deviation = fn::sqrt(mean), b = V(0.931) + V(2.53) * deviation;
   const Hat<V> hat{V(0.02483) * b - V(0.059), b, mean + V(0.43), V(0.9277) - V(3.6224) / (b - V(2)),
                    inf<V>()};
-  const auto is_below = [&](const V& k, const V& height) {
-    const V scale = (V(1.1239) + V(1.1328) / (b - V(3.4))) * deviation, gap = k - mean + V(1);
-    return fn::log(height * scale) + V(kLogRootTwoPi) <=
-           gap - (k + V(0.5)) * fn::log1p(gap / mean) - stirling_error_from_one(k + V(1));
+  const auto excess = [&]<class U>(const V& k, const U& height) {
+    const U scale = (U(1.1239) + U(1.1328) / (U(b) - U(3.4))) * U(deviation), next = U(k + V(1)),
+            gap = U(k - mean + V(1));
+    return gap - (next - U(0.5)) * fn::log1p(gap / U(mean)) - stirling_error_from_one(next) -
+           (fn::log(height * scale) + U(kLogRootTwoPi));
   };
-  return where(large, hat.draw(site, large, is_below), count);
+  return where(large, hat.draw(site, large, excess), count);
 }
 
 template <class V, class W>
@@ -180,18 +190,18 @@ SCIFUSE_COLD V binomial(Site<V, W> site, V n, V chance) {
     const Hat<V> hat{V(0.0248) * b + V(0.01) * p - V(0.0873), b, mean + V(0.5),
                      V(0.92) - V(4.2) * inverse, n};
     // Against the mode's probability.
-    const auto is_below = [&](const V& k, const V& height) {
-      const V mode = fn::floor(mean + p), gap = k - mode;
-      const V up_to_mode = mode + V(1), from_mode = n - mode + V(1), up_to = k + V(1),
-              from = n - k + V(1);
-      return fn::log(height * (V(2.83) + V(5.1) * inverse) * deviation) <=
-             gap * fn::log(odds * from / up_to) -
-                 (up_to_mode - V(0.5)) * fn::log1p(gap / up_to_mode) -
-                 (from_mode - V(0.5)) * fn::log1p(-gap / from_mode) +
-                 stirling_error_from_one(up_to_mode) + stirling_error_from_one(from_mode) -
-                 stirling_error_from_one(up_to) - stirling_error_from_one(from);
+    const auto excess = [&]<class U>(const V& k, const U& height) {
+      const V mode = fn::floor(mean + p);
+      const U gap = U(k - mode), up_to_mode = U(mode + V(1)), from_mode = U(n - mode + V(1)),
+              up_to = U(k + V(1)), from = U(n - k + V(1));
+      return gap * fn::log(U(odds) * from / up_to) -
+             (up_to_mode - U(0.5)) * fn::log1p(gap / up_to_mode) -
+             (from_mode - U(0.5)) * fn::log1p(-gap / from_mode) +
+             stirling_error_from_one(up_to_mode) + stirling_error_from_one(from_mode) -
+             stirling_error_from_one(up_to) - stirling_error_from_one(from) -
+             fn::log(height * (U(2.83) + U(5.1) * U(inverse)) * U(deviation));
     };
-    count = where(large, hat.draw(site, large, is_below), count);
+    count = where(large, hat.draw(site, large, excess), count);
   }
   return where(flipped, n - count, count);
 }

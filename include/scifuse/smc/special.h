@@ -8,10 +8,14 @@ namespace scifuse::smc::fn {
 
 inline constexpr double kLogRootTwoPi = 0.9189385332046728;
 
-// log z! less Stirling's formula, for z >= 1: a rational function fitted in 1 / z, to 1e-16.
+// log z! less Stirling's formula, for z >= 1: a rational function fitted in 1 / z, to 1e-16. In
+// float32 a polynomial does, to 1e-7.
 template <class V>
 SCIFUSE_INLINE V stirling_error_from_one(const V& z) {
   const V w = V(1) / z;
+  if constexpr (kIsSingle<V>)
+    return w * polynomial(w, 0.0833332675, 4.69255354e-06, -0.00282959381, 0.000189990945,
+                          0.000580916548, -0.0002178683);
   return w *
          polynomial(w, 1.0 / 12, 0.3299447871608336, 0.7541477353376347, 0.938812621679057,
                     0.7062070855572982, 0.276399876154468, 0.046748226350198846,

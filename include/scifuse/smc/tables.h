@@ -36,9 +36,11 @@ SCIFUSE_INLINE V gather(const Table& table, const xsimd::batch<T, Arch>& i, cons
   T rows[V::size], columns[V::size];
   i.store_unaligned(rows);
   j.store_unaligned(columns);
-  const auto from = [&]<class Stored, std::size_t... K>(const Stored* data, std::index_sequence<K...>) __attribute__((always_inline)) {
-    return V(static_cast<T>(data[table.place(rows[K], columns[K])])...);
-  };
+  const auto from =
+      [&]<class Stored, std::size_t... K>(const Stored* data, std::index_sequence<K...>)
+          __attribute__((always_inline)) {
+            return V(static_cast<T>(data[table.place(rows[K], columns[K])])...);
+          };
   constexpr std::make_index_sequence<V::size> kLanes;
   const void* data = table.array.strided.data;
   return table.array.single ? from(static_cast<const float*>(data), kLanes)

@@ -25,8 +25,8 @@ struct Spreading {
   int shared_bytes;
 };
 
-// A wide state leaves room for few blocks, so it is always spread. Otherwise it pays only if the
-// blocks are too few to fill the device.
+// A heavy model, or a wide state that leaves room for few blocks, is always spread. Otherwise it pays
+// only if the blocks are too few to fill the device.
 inline Spreading choose_spread(const DeviceProperties& device, const SizedModel& model,
                                Holding holding, int particles, int summarised, int64_t blocks) {
   const int threads = tile_threads(particles);
@@ -36,7 +36,7 @@ inline Spreading choose_spread(const DeviceProperties& device, const SizedModel&
   };
   if (model.width == 0) return spreading(1);
   const bool few = blocks <= device.multiprocessors;
-  if (model.heavy && few) return spreading(kMostSpread);
+  if (model.heavy) return spreading(kMostSpread);
   const bool ahead =
       few && particles > kChunk / 2 &&
       kStaticSharedBytes + spreading(2).shared_bytes <= device.shared_bytes_per_block;

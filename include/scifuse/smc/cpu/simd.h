@@ -35,9 +35,11 @@ struct Math<xsimd::batch<T, Arch>> {
   // For a result that is a normal number.
   static SCIFUSE_INLINE V exp(const V& x) {
     // The first part of log 2 has so few bits that its products are exact.
-    constexpr double kHigh = kSingle ? 0x1.62ep-1 : 0x1.62e42feep-1, kLow = kSingle ? 3.194618494530942e-05 : 1.9082149292705877e-10;
+    constexpr double kHigh = kSingle ? 0x1.62ep-1 : 0x1.62e42feep-1,
+                     kLow = kSingle ? 3.194618494530942e-05 : 1.9082149292705877e-10;
     const V shifted = mul_add(x, V(kLog2E), V(kRounder)), whole = shifted - V(kRounder);
-    return scaled_power(mul_add(whole, V(-kLow), mul_add(whole, V(-kHigh), x)) * V(kLog2E), shifted);
+    return scaled_power(mul_add(whole, V(-kLow), mul_add(whole, V(-kHigh), x)) * V(kLog2E),
+                        shifted);
   }
 
   // These two are for normal, positive numbers.
@@ -53,8 +55,12 @@ struct Math<xsimd::batch<T, Arch>> {
       sin = polynomial(square, 6.283185F, -41.341656F, 81.601006F, -76.54978F, 39.536705F);
       cos = polynomial(square, 1.0F, -19.739182F, 64.93522F, -85.254005F, 56.340637F);
     } else {
-      sin = polynomial(square, 6.283185307179586, -41.341702240399755, 81.60524927607362, -76.70585975282492, 42.058693925428685, -15.0946416761179, 3.8199280942271643, -0.7177337921413454, 0.10089695501646812);
-      cos = polynomial(square, 1.0, -19.739208802178716, 64.93939402266777, -85.45681720652034, 60.24464134967237, -26.4262553864964, 7.903488624557531, -1.7134856385866277, 0.2730491551892733);
+      sin = polynomial(square, 6.283185307179586, -41.341702240399755, 81.60524927607362,
+                       -76.70585975282492, 42.058693925428685, -15.0946416761179,
+                       3.8199280942271643, -0.7177337921413454, 0.10089695501646812);
+      cos = polynomial(square, 1.0, -19.739208802178716, 64.93939402266777, -85.45681720652034,
+                       60.24464134967237, -26.4262553864964, 7.903488624557531, -1.7134856385866277,
+                       0.2730491551892733);
     }
     sin = (rest * sin) ^ sign;
     cos = cos ^ sign;
@@ -70,9 +76,13 @@ struct Math<xsimd::batch<T, Arch>> {
   static SCIFUSE_INLINE V scaled_power(const V& fraction, const V& shifted) {
     V power;
     if constexpr (kSingle) {
-      power = polynomial(fraction, 1.0F, 0.6931472F, 0.24022648F, 0.055503324F, 0.009618437F, 0.0013398875F, 0.0001535336F);
+      power = polynomial(fraction, 1.0F, 0.6931472F, 0.24022648F, 0.055503324F, 0.009618437F,
+                         0.0013398875F, 0.0001535336F);
     } else {
-      power = polynomial(fraction, 1.0, 0.6931471805599453, 0.24022650695910097, 0.0555041086648216, 0.009618129107606888, 0.0013333558146416936, 0.0001540353044173605, 1.525273382983612e-05, 1.321544258792169e-06, 1.0178062445845774e-07, 7.072585949269223e-09, 4.4549605981865186e-10);
+      power = polynomial(fraction, 1.0, 0.6931471805599453, 0.24022650695910097, 0.0555041086648216,
+                         0.009618129107606888, 0.0013333558146416936, 0.0001540353044173605,
+                         1.525273382983612e-05, 1.321544258792169e-06, 1.0178062445845774e-07,
+                         7.072585949269223e-09, 4.4549605981865186e-10);
     }
     return number(bits(power) + (bits(shifted) << kFractionBits));
   }
@@ -92,11 +102,16 @@ struct Math<xsimd::batch<T, Arch>> {
       // AVX2 can neither shift a signed 64-bit number nor convert one.
       using Unsigned = xsimd::batch<uint64_t, Arch>;
       constexpr uint64_t kRootHalf = 0x3fe6a09e667f3bcd, kOne = 0x3ff0000000000000;
-      const Unsigned given = xsimd::bitwise_cast<uint64_t>(x), biased = (given + Unsigned(kOne - kRootHalf)) >> 52;
-      const V exponent = xsimd::bitwise_cast<T>(biased | xsimd::bitwise_cast<uint64_t>(V(0x1p52))) - V(0x1p52 + 1023);
+      const Unsigned given = xsimd::bitwise_cast<uint64_t>(x),
+                     biased = (given + Unsigned(kOne - kRootHalf)) >> 52;
+      const V exponent = xsimd::bitwise_cast<T>(biased | xsimd::bitwise_cast<uint64_t>(V(0x1p52))) -
+                         V(0x1p52 + 1023);
       const V excess = xsimd::bitwise_cast<T>(given + Unsigned(kOne) - (biased << 52)) - V(1);
       const V ratio = excess / (excess + V(2)), square = ratio * ratio;
-      const V series = square * polynomial(square, 0.666666666666667, 0.39999999999899505, 0.28571428625975487, 0.2222221113479508, 0.18182889125261723, 0.15331721600556042, 0.14616449685043406);
+      const V series =
+          square * polynomial(square, 0.666666666666667, 0.39999999999899505, 0.28571428625975487,
+                              0.2222221113479508, 0.18182889125261723, 0.15331721600556042,
+                              0.14616449685043406);
       const V natural = mul_add(ratio, series - excess, excess);
       return Binary ? mul_add(natural, V(kLog2E), exponent) : mul_add(exponent, V(kLn2), natural);
     }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from scifuse import _core
-from scifuse.smc._trace.graph import Kind, TraceError, reachable
+from scifuse.smc._trace.graph import Kind, TraceError, active, reachable
 from scifuse.smc._trace.loops import loop
 from scifuse.smc._trace.ufuncs import as_kind, number, unless_invalid, where
 from scifuse.smc._trace.values import Array, Index, Table, Value, elementwise, scalar, traced
@@ -127,9 +127,12 @@ def _search(rising: Array, x: Value, side: str) -> Any:
         entry = rising.at(count + step - 1)  # NaN past the end
         return where(entry <= x if side == "right" else entry < x, count + step, count), step / 2
 
-    turns = np.floor(np.log2(rising.extent(0) + 0.5)) + 1
-    count, _ = loop(turns, halve, (0.0, np.rint(np.exp2(turns - 1))))
-    return as_kind(unless_invalid(~np.isnan(x), count), Kind.COUNT)
+    searches, key = active().searches, (id(rising), x.node, side)
+    if key not in searches:
+        turns = np.floor(np.log2(rising.extent(0) + 0.5)) + 1
+        count, _ = loop(turns, halve, (0.0, np.rint(np.exp2(turns - 1))))
+        searches[key] = rising, as_kind(unless_invalid(~np.isnan(x), count), Kind.COUNT)
+    return searches[key][1]
 
 
 def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
