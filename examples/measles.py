@@ -122,9 +122,8 @@ def main() -> None:
         model, len(weeks) - known, num_paths=1000, inputs=weeks[known:], start=result, key=2
     )
     low, high = np.quantile(paths.observations[..., 0], [0.05, 0.95], axis=0)
-    print(
-        f"within the forecast's 90% band: {np.mean((low <= cases[known:]) & (cases[known:] <= high)):.0%}"
-    )
+    inside = (low <= cases[known:]) & (cases[known:] <= high)
+    print(f"within the forecast's 90% band: {inside.mean():.0%}")
 
     figure, axes = plt.subplots(figsize=(9, 4), layout="constrained")
     axes.plot(edges[1:], cases, ".", markersize=3, color="0.3", label="simulated reports")

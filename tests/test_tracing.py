@@ -15,8 +15,8 @@ import pytest
 from scipy import special
 
 from scifuse import _core, paths, smc
-from scifuse.smc._bound import Bound
 from scifuse.smc._backend import Backend
+from scifuse.smc._bound import Bound
 from scifuse.smc._trace import cache, programs
 from scifuse.smc._trace.compiler import Compiler
 

@@ -89,8 +89,8 @@ SCIFUSE_ELEMENTARY(tanh)
 #undef SCIFUSE_ELEMENTARY
 
 #ifdef __CUDACC__
-// The card's own: its error is 2 ULP, plus that of rounding x.
-SCIFUSE_SHARED float exp(float x) { return __expf(x); }
+// The card's own: its error is 2 ULP, plus that of rounding x, and subnormal results are zero.
+SCIFUSE_SHARED float exp(float x) { return Math<float>::exp2(x * static_cast<float>(kLog2E)); }
 #else
 // These take a quick way with the usual lanes, and leave any others to the C library.
 template <class V, class Exact>

@@ -20,8 +20,8 @@ struct Occasion {
 //   kWidth      state components held in registers, those past the state's size being zero; or 0
 //               for a state of run-time size, which stays in memory
 //   kLanes      particles that a GPU thread advances together: 1, 2 or 4
-//   kHeavy      whether a particle's step takes many hundreds of instructions; kLanes is then 1 or
-//   2 transition(x, next, noise)   reads x[d], calls next.set(d, value) and noise.normals(group, z)
+//   kHeavy      whether a particle's step takes hundreds of instructions; kLanes is then 1 or 2
+//   transition(x, next, noise)   reads x[d], calls next.set(d, value) and noise.normals(group, z)
 //   log_likelihood(x)            less the logarithm of constant(), the factor no particle affects
 //
 // The last two are generic over the number type. In their place a model may have

@@ -116,7 +116,7 @@ class Traced {
       Number component = state[d];
       SCIFUSE_EACH own.x[d][k] = Own::lane(component, k);
     }
-    SCIFUSE_EACH own.log_weight[k] = typename Own::V(0);
+    SCIFUSE_EACH own.log_weight[k] = typename Own::V(-0.0);  // which adds nothing
 
     const bool observed = shared_.observed != 0;
     if (shared_.starts != 0) own.run(1, [&] { Program::initial(params_, shared_, own); });

@@ -1,4 +1,4 @@
-"""Runs what is written for a model's methods on plain arrays, as a batch of one-particle filters."""
+"""Runs a function for models' methods on plain arrays, as a batch of one-particle filters."""
 
 import functools
 import inspect

@@ -14,9 +14,9 @@ __all__ = ["lookup", "loop", "wrap"]
 def loop(count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
     """Does `carry = body(i, carry)` for i from 0 to `count - 1`, and returns the last.
 
-    The body is compiled once, and draws fresh noise at each turn. `carry` is a number, a vector or a
-    (named) tuple. `count` may depend on parameters, inputs and time, but not on the particle; if it
-    is not a whole number from 0 to 2^24, the result is NaN.
+    The body is compiled once, and draws fresh noise at each turn. `carry` is a number, a vector or
+    a (named) tuple. `count` may depend on parameters, inputs and time, but not on the particle; if
+    it is not a whole number from 0 to 2^24, the result is NaN.
     """
     if ACTIVE.get() is not None:
         return loops.loop(count, body, carry)

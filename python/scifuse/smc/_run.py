@@ -160,7 +160,8 @@ class TracedRun(Run):
         summarises = settings["keep"] != "likelihood"
         if expect is not None and not (summarises and callable(expect)):
             raise ValueError(
-                f"expect is {expect!r} and keep {settings['keep']!r}; expected a function, with summaries"
+                f"expect is {expect!r} and keep {settings['keep']!r}; "
+                "expected a function, with summaries"
             )
         if getattr(expect, "__self__", None) is model:
             expect = expect.__func__

@@ -7,6 +7,7 @@ they take arrays, which broadcast, and compute in float64.
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -48,8 +49,10 @@ def _is_missing(y: Value) -> Any:
     leaves = [n for n in reachable(y.node) if n.op == "entry" and n.detail in graph.observed]
     if any(not leaf.loops <= y.node.loops for leaf in leaves):  # they were summed in a loop
         return np.isnan(y)
-    absent = [np.isnan(Value(leaf)) for leaf in sorted(leaves, key=lambda leaf: leaf.order)]
-    return np.isnan(y) & functools.reduce(np.logical_or, absent, scalar(False))
+    absent: list[Any] = [
+        np.isnan(Value(leaf)) for leaf in sorted(leaves, key=lambda leaf: leaf.order)
+    ]
+    return np.isnan(y) & functools.reduce(operator.or_, absent, scalar(False))
 
 
 def _each(density: Callable[..., Any], y: Any, *given: Any) -> Any:

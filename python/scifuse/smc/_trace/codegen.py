@@ -77,7 +77,7 @@ class _Shared:
 
 
 class _Writer:
-    """One function. With `shared` it is for particles, and otherwise it prepares what they share."""
+    """One function. With `shared` it is for particles; without, it prepares what they share."""
 
     def __init__(self, shared: _Shared | None) -> None:
         self.shared = shared

@@ -56,9 +56,9 @@ def _host_version(command: tuple[str, ...]) -> str:
         ).stdout
     except (OSError, subprocess.CalledProcessError):
         raise RuntimeError(
-            f"a model that runs on the CPU needs a C++ compiler, and {shlex.join(command)!r} cannot "
-            "be run. Install GCC 12 or Clang 15 or later (`apt install g++`, or `conda install "
-            "cxx-compiler`), or set CXX to one"
+            f"a model that runs on the CPU needs a C++ compiler, and {shlex.join(command)!r} "
+            "cannot be run. Install GCC 12 or Clang 15 or later (`apt install g++`, or `conda "
+            "install cxx-compiler`), or set CXX to one"
         ) from None
 
 

@@ -37,7 +37,7 @@ def _is_library(module: Any) -> bool:
 class Guards:
     """It follows names, closures and classes from `roots`.
 
-    What it cannot follow, such as a list, an array or a user's module, may have changed at any time.
+    What it cannot follow, such as a list, an array or a user's module, may change at any time.
     """
 
     def __init__(self, roots: Iterable[Any]) -> None:

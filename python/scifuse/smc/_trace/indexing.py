@@ -97,7 +97,7 @@ def lookup(table: Any, *index: Any, outside: Any) -> Any:
         for part, extent in zip(parts, extents, strict=True):
             inside, given = inside & (part >= 0) & (part < extent), given & ~np.isnan(part)
         return where(
-            inside, array.at(*[np.floor(number(p)) for p in parts]), unless_invalid(given, outside)
+            inside, array.at(*[number(np.floor(p)) for p in parts]), unless_invalid(given, outside)
         )
 
     if not isinstance(outside, str):

@@ -27,7 +27,8 @@ def loop(count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
     valid = (count >= 0) & (count <= _core.MAX_ENTRIES) & (count == np.floor(count))
     if valid.known == 0:
         raise TraceError(
-            f"smc.loop's count is {count.known:g}; expected a whole number, 0 to {_core.MAX_ENTRIES}"
+            f"smc.loop's count is {count.known:g}; "
+            f"expected a whole number, 0 to {_core.MAX_ENTRIES}"
         )
     count = where(valid, count, 0)
     tree, first = flatten("smc.loop's carry", carry)

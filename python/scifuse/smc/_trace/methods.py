@@ -5,7 +5,7 @@ import inspect
 import linecache
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -97,7 +97,7 @@ class _Tracer:
     def __init__(self, request: Request, graph: Graph) -> None:
         self.request, self.graph = request, graph
         self.uses: set[str] = set()
-        self.model: Any = object.__new__(request.cls)
+        self.model = cast(Any, object.__new__(request.cls))
         vars(self.model).update(request.settings)
         for array, (name, kind, shape) in enumerate(request.fields, _FIRST_FIELD):
             vars(self.model)[name] = (
@@ -227,7 +227,8 @@ class _Tracer:
             if "y_prev" in self.uses:
                 if len(extra) != len(before):
                     raise ValueError(
-                        f"y_prev has {len(before)} values, but observe gives {len(extra)}; pass y_prev="
+                        f"y_prev has {len(before)} values, but observe gives {len(extra)}; "
+                        "pass y_prev="
                     )
                 methods["initial"].writes |= {size + k: y.node for k, y in enumerate(before)}
         else:

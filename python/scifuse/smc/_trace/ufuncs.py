@@ -45,7 +45,7 @@ def call(function: str, *args: Any, kind: Kind = Kind.REAL) -> Value:
     return make("call", kind, *map(number, args), detail=function)
 
 
-def as_kind(value: Value, kind: Kind) -> Value:
+def as_kind(value: Any, kind: Kind) -> Value:
     """The same number, as a kind other than a truth value."""
     value = number(value)
     if value.known is not None:
@@ -100,7 +100,8 @@ def _compare(op: str, a: Any, b: Any) -> Value:
 
 def _logic(op: str, a: Any, b: Any) -> Value:
     a, b = truth(a), truth(b)
-    for first, second in ((a, b), (b, a)):
+    pairs: tuple[tuple[Value, Value], ...] = ((a, b), (b, a))
+    for first, second in pairs:
         if first.known is not None and op != "!=":
             return first if first.known == (op == "||") else second
     return a if a.node is b.node and op != "!=" else make("infix", Kind.TRUTH, a, b, detail=op)
@@ -124,7 +125,7 @@ def _negative(a: Value) -> Value:
     return make("prefix", a.kind, a, detail="-")
 
 
-def _rounding(function: str, a: Value) -> Value:
+def _rounding(function: str, a: Value) -> Any:
     if a.kind != Kind.REAL:
         return a
     return call(function, a) if a.known is None else scalar(getattr(np, function)(a.known))
@@ -216,7 +217,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "greater_equal": lambda a, b: _compare("<=", b, a),
     "equal": functools.partial(_compare, "=="),
     "not_equal": functools.partial(_compare, "!="),
-    "isnan": lambda a: a != a,  # noqa: PLR0124
+    "isnan": lambda a: a != a,
     "isinf": lambda a: abs(a) == math.inf,
     "isfinite": lambda a: abs(a) < math.inf,
     "logical_and": functools.partial(_logic, "&&"),

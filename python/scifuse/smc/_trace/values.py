@@ -254,12 +254,12 @@ def from_elements(shape: Shape, elements: list[Value]) -> Value | Array:
 
     def element(index: Index) -> Value:
         if all(isinstance(i, int) for i in index):
-            return elements[np.ravel_multi_index(index, shape)]  # type: ignore[arg-type]
+            return elements[np.ravel_multi_index(index, shape)]
         axis = next(k for k, i in enumerate(index) if isinstance(i, Value))
         options = [element((*index[:axis], k, *index[axis + 1 :])) for k in range(shape[axis])]
         found = constant(math.nan, max(Kind.CHOICE, *(option.kind for option in options)))
         for k, option in enumerate(options):
-            found = UFUNCS["where"](index[axis] == k, option, found)  # type: ignore[arg-type]
+            found = UFUNCS["where"](index[axis] == k, option, found)
         return found
 
     return Array(shape, element)
