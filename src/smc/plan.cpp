@@ -82,6 +82,7 @@ class Planner {
   }
 
   void choose_for_cpu() {
+    if (job_.custom && job_.state_size == 1) plan_.model_width = 1;
     const double step = static_cast<double>(filters_) * operations(plan_, job_);
     const auto threads_for = [&](double work) {
       return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, plan_.device.threads));

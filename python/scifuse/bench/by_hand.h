@@ -45,7 +45,7 @@ class Volatility {
     noise.normals(predict ? 0 : 1 << fn::kMethodShift, z);
     V x = M::mul_add(M::splat(sigma), z[0], M::mul_add(M::splat(rho), state[0], M::splat(offset)));
     next.set(0, x);
-    next.set(1, M::splat(0));
+    if constexpr (Width > 1) next.set(1, M::splat(0));
     V precision;
     constexpr int L = Unpacked<V>::kLanes;
     SCIFUSE_EACH Unpacked<V>::lane(precision, k) = fn::exp(-Unpacked<V>::lane(x, k));

@@ -54,11 +54,12 @@ void split_round(const Round<Real>& round, const Io<Real>& io, int set, const Wa
 // Calls body.template operator()<Width>(the model's functions).
 template <class Arch, template <class> class IoType, class Real, class Body>
 void with_functions(const Call<IoType, Real>& call, const Body& body) {
-  with_model<Real>(call.plan.model_width, [&]<class M>() {
-    const void* functions = call.job.custom
-                                ? call.job.custom->code->on_cpu(call.plan.device.isa, M::kWidth)
-                                : &kFunctions<Arch, M>;
-    body.template operator()<M::kWidth>(*static_cast<const Functions<Real>*>(functions));
+  const int width = call.plan.model_width;
+  const auto* custom = static_cast<const Functions<Real>*>(
+      call.job.custom ? call.job.custom->code->on_cpu(call.plan.device.isa, width) : nullptr);
+  if (width == 1) return body.template operator()<1>(*custom);
+  with_model<Real>(width, [&]<class M>() {
+    body.template operator()<M::kWidth>(custom ? *custom : kFunctions<Arch, M>);
   });
 }
 
