@@ -233,6 +233,19 @@ def test_nan_from_a_state_is_not_a_missing_observation(device):
     assert np.isnan(r.log_likelihood[1])
 
 
+@smc.model
+class Averaged(Sensors):
+    def log_likelihood(self, y, x, t):
+        return logpdf.normal((y - np.log(x)).mean()) + logpdf.normal(y[39 * t], x)
+
+
+def test_nor_is_it_through_a_loop_or_a_bad_index(device):
+    y = np.ones((2, 1, 3, 40))
+    y[1, ..., 7] = NAN
+    r = smc.filter(Averaged(cov=[[1]], state=[1, -1]), y, num_particles=3, device=device)
+    assert r.failed_at.tolist() == [[2, 0], [2, 2]]
+
+
 def test_outside_a_model(device):
     y, lam = np.array([0, 3, NAN, -1]), np.array([[0.5], [2e6]])
     exact = np.nan_to_num(stats.poisson.logpmf(y, lam), neginf=-INF)

@@ -6,7 +6,7 @@ import operator
 import mpmath
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 
 from scifuse import paths, smc
 from scifuse.smc._trace.values import UFUNCS
@@ -136,6 +136,13 @@ def array_results(A, v, long, grid, a, b, k, lookup):
         np.interp(a, grid, long, left=-1, right=b),
         np.interp(b, [-1, 0, 2], [3, 1, 4]),
         np.searchsorted(grid, a),
+        np.searchsorted(grid[3:40], 3 * a),
+        np.interp(3 * a, grid[:20], grid[30:50]),
+        np.sum([a > 0, a > -1, b > 0]) + np.cumsum(x > 0)[-1] * 4,
+        2.0 ** (k - 1) + v[k - 1] + x[k - 2] + np.cumsum(long[:12] * a)[k],
+        np.abs(np.diff(long * a)).mean() + np.linalg.norm(x, 1) + A.sum(axis=(0, 1)),
+        (np.outer(long[:20], long[20:40]) @ np.sin(a * long[:20]))[7],
+        (long[:12] * b).reshape(3, 4).flatten()[5],
         np.select([a > 1, b > 0], [a, b], 7),
         np.round(a, 1) + (3 * a).astype(int),
         lookup(long, 40 * a, outside=-1),
@@ -187,6 +194,33 @@ def test_arrays(device):
         for a, b, k, *found in rows:
             exact = array_results(own, v.astype(float), long, grid, a, b, int(k), plain_lookup)
             np.testing.assert_allclose(found, np.array(exact, float), rtol=1e-11, atol=1e-12)
+
+
+@smc.model
+class Wide:
+    A: smc.Matrix
+    exponent: int = -2
+
+    def initial(self, rng):
+        return rng.normal(size=len(self.A))
+
+    def transition(self, x, t):
+        return self.A @ x * 10**self.exponent + self.A[0, :2][t]
+
+    def log_likelihood(self, y, x):
+        return smc.loop(3, lambda i, total: total + smc.logpdf.normal(y[i - 1], x[i]), 0)
+
+
+def test_a_wide_state(device):
+    A, y = np.random.default_rng(0).normal(size=(70, 70)), np.arange(9.0).reshape(3, 3)
+    r = smc.filter(
+        Wide(A=A), y, num_particles=1100, key=0, ess_threshold=0, keep="history", device=device
+    )
+    x = r.history.particles
+    np.testing.assert_allclose(x[1], x[0] @ A.T / 100 + A[0, 1], atol=1e-13)
+    exact = stats.norm.logpdf(np.roll(y[0], 1), x[0, :, :3]).sum(1)
+    np.testing.assert_allclose(r.history.log_weights[0], special.log_softmax(exact), atol=1e-12)
+    assert r.failed_at == 2  # where t is past the slice
 
 
 def basics(rng, a):

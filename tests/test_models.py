@@ -468,6 +468,16 @@ def test_the_first_four_normals_are_the_built_in_models(device):
     np.testing.assert_allclose(r.particles[:, :4], normals[:, 48:], atol=1e-12)
 
 
+def test_a_filter_with_a_simulations_key_does_not_know_its_path(device):
+    built_in = smc.LinearGaussian(A=1, C=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+    for model in (models.StochasticVolatility(), built_in):
+        s = smc.simulate(model, 5, key=0, device=device)
+        r = smc.filter(
+            model, s.observations, num_particles=200, key=0, keep="history", device=device
+        )
+        assert not np.isin(s.states, r.history.particles).any()
+
+
 def test_simulate(device):
     model = models.StochasticVolatility(mu=[0, -2], rho=0.8, sigma=0.6)
     s = smc.simulate(model, 3, num_paths=50_000, key=0, device=device)

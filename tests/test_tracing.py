@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 import os
 import pickle
 import signal
@@ -12,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 
 from scifuse import _core, paths, smc
 from scifuse.smc._backend import Backend
@@ -48,6 +49,7 @@ def leak(m, x, rng):
     return kept[0] + 1
 
 
+GENERATOR = np.random.default_rng(0)
 REFUSED = [
     (lambda m, x, rng: x if x > 0 else -x, "np.where"),
     (lambda m, x, rng: max(x, m.scale), "np.maximum"),
@@ -55,7 +57,7 @@ REFUSED = [
     (lambda m, x, rng: math.exp(x), "np.exp"),
     (lambda m, x, rng: np.array([x, x], float).sum(), "np.stack"),
     (lambda m, x, rng: special.zeta(x, 1), "zeta cannot be traced"),
-    (lambda m, x, rng: np.median(m.table), "np.median cannot be traced"),
+    (lambda m, x, rng: np.median(m.table), "numpy.median cannot be traced"),
     (lambda m, x, rng: sum(x for _ in range(m.scale)), "smc.loop"),
     (lambda m, x, rng: m.table[x], "outside="),
     (lambda m, x, rng: m.table[(2 * x).astype(int) + 1], "outside="),
@@ -65,6 +67,13 @@ REFUSED = [
     (lambda m, x, rng: rng.zipf(2), "rng has random, uniform"),
     (lambda m, x, rng: rng.negative_binomial(3), "p= or mean="),
     (lambda m, x, rng: x > 0 & x, "own brackets"),
+    (lambda m, x, rng: rng.gamma(1, 2), "scale= or rate="),
+    (lambda m, x, rng: stats.norm.logpdf(x), "smc.logpdf"),
+    (lambda m, x, rng: special.logsumexp([x, x]), "np.logaddexp.reduce"),
+    (lambda m, x, rng: np.random.normal(x), "method's rng"),
+    (lambda m, x, rng: np.ones(2)[rng.categorical([1, 1])], "smc.lookup"),
+    (lambda m, x, rng: np.exp(np.array([x, 1.0]))[0], "np.stack"),
+    (lambda m, x, rng: operator.iadd(x * m.table, 1)[0], "in place"),
 ]
 
 
@@ -83,7 +92,9 @@ def test_errors_point_at_the_users_line(function, advice):
         (leak, smc.TraceError, "left smc.loop's body"),
         (lambda m, x, rng: x + np.random.normal(), smc.TraceError, "two traces"),
         (lambda m, x, rng: np.interp(x, [0, 1], np.random.random(2)), smc.TraceError, "two traces"),
-        (lambda m, x, rng: rng.gamma(1, 2), TypeError, "positional"),
+        (lambda m, x, rng: x + (np.random.random() > 1), smc.TraceError, "two traces"),
+        (lambda m, x, rng: x + (GENERATOR.random() > 1), smc.TraceError, "two traces"),
+        (lambda m, x, rng: sum(x * k for k in range(12_000)), smc.TraceError, "use smc.loop"),
         (lambda m, x, rng: smc.lookup(m.table, x), TypeError, "outside"),
         (lambda m, x, rng: m.table[3], IndexError, "size 3"),
         (lambda m, x, rng: smc.loop(4, lambda i, c: m.table[i], x), IndexError, "size 3"),
@@ -141,6 +152,24 @@ def test_bad_calls():
             call()
 
 
+def test_what_would_be_misread_is_refused():
+    def derived(self):
+        object.__setattr__(self, "root", self.scale**0.5)
+
+    def variant(**members):
+        return smc.model(type("Variant", (Applied,), members))(function=lambda m, x, rng: x)
+
+    with pytest.raises(TypeError, match="@property"):
+        variant(__post_init__=derived)
+    with pytest.raises(smc.TraceError, match="takes 'dt'"):
+        source(variant(transition=lambda self, x, dt, rng: x + dt))
+    with pytest.raises(ValueError, match="takes u"):
+        smc.filter(variant(), [0], inputs=[1], num_particles=1)
+    wide = smc.filter(smc.models.BearingsOnly(), [], num_particles=1, dtype="float32")
+    with pytest.raises(ValueError, match="start has D = 4"):
+        smc.filter(variant(), [0], start=wide)
+
+
 def test_parameters_are_data():
     def function(m, x, rng):
         return (
@@ -164,7 +193,7 @@ def test_a_model_keeps_its_own_copy_and_its_types():
         assert (particles.dtype, particles.tolist()) == ("float32", [[1, 2, 3, 4]])
 
 
-FACTOR = 2.0
+FACTOR = OTHER = 2.0
 
 
 def helper(x):
@@ -174,8 +203,13 @@ def helper(x):
 def test_a_captured_value_that_changes_is_traced_again(monkeypatch):
     cell, box, array = 2.0, types.SimpleNamespace(value=2.0), np.array([2.0])
 
+    @dataclasses.dataclass
     class Settings:
-        value = 2.0
+        value: float = 2.0
+
+    class Rates:
+        def __init__(self):
+            self.value = OTHER
 
     def with_default(x, factor=2.0):
         return factor * x
@@ -189,6 +223,7 @@ def test_a_captured_value_that_changes_is_traced_again(monkeypatch):
     for function, change in [
         (lambda m, x, rng: helper(x), lambda: monkeypatch.setitem(globals(), "FACTOR", 3.0)),
         (lambda m, x, rng: cell * x, rebind),
+        (lambda m, x, rng: Rates().value * x, lambda: monkeypatch.setitem(globals(), "OTHER", 3.0)),
         (lambda m, x, rng: box.value * x, lambda: setattr(box, "value", 3.0)),
         (lambda m, x, rng: array[0] * x, lambda: array.fill(3)),
         (lambda m, x, rng: Settings.value * x, lambda: setattr(Settings, "value", 3.0)),

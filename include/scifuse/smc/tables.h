@@ -50,7 +50,7 @@ SCIFUSE_INLINE V gather(const Table& table, const xsimd::batch<T, Arch>& i, cons
 
 // The cell that holds (i, j), or `outside` if none does. NaN if either index is.
 template <class V>
-SCIFUSE_INLINE V entry(const Table& table, const V& i, const V& j, const V& outside) {
+SCIFUSE_SHARED V entry(const Table& table, const V& i, const V& j, const V& outside) {
   using Real = typename Math<V>::Real;
   const auto within = [&](const V& index, int axis) {
     return index >= V(0) && index < V(static_cast<Real>(table.array.size[axis]));

@@ -10,9 +10,13 @@
 #include "scifuse/smc/tables.h"
 
 // Repeats a statement for each of the particles that a GPU thread advances together.
+#ifdef __CUDACC__
 #define SCIFUSE_EACH \
   SCIFUSE_UNROLL     \
   for (int k = 0; k < L; ++k)
+#else
+#define SCIFUSE_EACH if constexpr (constexpr int k = 0; L == 1)  // loops would slow the compiler
+#endif
 
 namespace scifuse::smc {
 
@@ -111,11 +115,10 @@ class Traced {
     constexpr int L = Own::L;
     const Number zero = Math<Number>::splat(0);
     Own own{{}, noise};
-    SCIFUSE_UNROLL
-    for (int d = 0; d < kSize; ++d) {
+    for_components<0, kSize>([&](int d) __attribute__((always_inline)) {
       Number component = state[d];
       SCIFUSE_EACH own.x[d][k] = Own::lane(component, k);
-    }
+    });
     SCIFUSE_EACH own.log_weight[k] = typename Own::V(-0.0);  // which adds nothing
 
     const bool observed = shared_.observed != 0;
@@ -129,17 +132,27 @@ class Traced {
     if (observed) Program::log_likelihood(params_, shared_, own);
 
     Number result = zero;
-    SCIFUSE_UNROLL
-    for (int d = 0; d < larger(Width, kSize); ++d) {
+    for_components<0, larger(Width, kSize)>([&](int d) __attribute__((always_inline)) {
       SCIFUSE_EACH Own::lane(result, k) = own.x[smaller(d, kSize - 1)][k];
       next.set(d, d < kSize ? result : zero);
-    }
+    });
     SCIFUSE_EACH Own::lane(result, k) = own.log_weight[k];
     return result;
   }
 
  private:
   static constexpr int kSize = Program::kSize;
+
+  // Written out, so that the state can stay in registers. GCC 12 crashes on such a loop's pragma.
+  template <int First, int End, class Visit>
+  static SCIFUSE_INLINE void for_components(const Visit& visit) {
+    if constexpr (End - First == 1) {
+      visit(First);
+    } else {
+      for_components<First, (First + End) / 2>(visit);
+      for_components<(First + End) / 2, End>(visit);
+    }
+  }
 
   const Params& params_;
   const Shared& shared_;

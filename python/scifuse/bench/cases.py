@@ -39,7 +39,7 @@ CASES: list[Case] = [
     SeriesCase("cpu", 16, 1024, 100, 30),
     SeriesCase("cpu", 1, 1_048_576, 20, 20),
     *(ModelCase("cpu", model, 16, 1024, 100, 15) for model in MODELS),
-    *(ModelCase("cpu", model, 1, 1_048_576, 10, 15) for model in MODELS),
+    *(ModelCase("cpu", model, 1, 1_048_576, 20, 15) for model in MODELS),
     OpmCase("cpu", "wall", (8, 32, 64, 64), 4, "float32", batch=2),
     OpmCase("cpu", "wall", (1, 256, 64, 128), 15, "float32"),
     OpmCase("cpu", "wall", (128, 256, 256, 128), 2, "float32"),

@@ -41,6 +41,8 @@ def also_on_arrays(
             if ACTIVE.get() is not None:
                 return function(*args, **options)
             bound = inspect.signature(function).bind(*args, **options).arguments
+            if bound.get("unnamed"):
+                return function(*args, **options)  # which says how to name them
             given = {name: value for name, value in bound.items() if value is not None}
             y, y_rank = read("y", given.pop("y")).array, ranks.get("y", 0)
             cls = _model_of(function, tuple((name, ranks.get(name, 0)) for name in given), y_rank)

@@ -35,6 +35,8 @@ class Parameters:
         for name, declared in model._scifuse.items():
             value = getattr(model, name)
             if declared is None:
+                if not (isinstance(value, int | str | np.bool_ | None) or callable(value)):
+                    raise TypeError(f"{name} is {value!r}; expected one bool, string or function")
                 settings.append((name, value))
                 continue
             kind, rank = declared
@@ -123,6 +125,11 @@ def model(cls: _Class) -> _Class:
     @functools.wraps(plain)
     def initialise(self: Any, **fields: Any) -> None:
         plain(self, **fields)
+        if others := sorted(vars(self).keys() - self._scifuse.keys() - {_KEPT}):
+            raise TypeError(
+                f"{cls.__name__} sets {others[0]!r}, which is not a field, so its traced methods "
+                "would not see it; make it a @property"
+            )
         vars(self)[_KEPT] = Parameters(self, {})
 
     made.__init__, made.__getstate__, made.__setstate__ = initialise, _getstate, _setstate

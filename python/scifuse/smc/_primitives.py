@@ -26,7 +26,7 @@ def loop(count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
 
 
 def lookup(table: Any, *index: Any, outside: Any) -> Any:
-    """Within a model: the entry of a vector or a matrix at `floor(index)`.
+    """Within a model: the entry of a vector or a matrix at `floor(index)`, or a matrix's row.
 
     `outside` says what lies past the table's ends: a number, "nearest" or "wrap". An index that is
     NaN gives NaN.

@@ -168,6 +168,13 @@ class TracedRun(Run):
         purpose = purpose or ("summarise" if summarises else "filter")
         self.bound = Bound(model, self.backend, observation, control, purpose, expect)
         settings["dtype"] = self.backend.real
+        if start is not None and "particles" not in vars(start):
+            before = start._columns[0] if start._columns else start._outputs["particles"].shape[-1]
+            if before != self.bound.trace.columns.size:
+                raise ValueError(
+                    f"start has D = {before}, "
+                    f"but the model's state has D = {self.bound.trace.columns.size}"
+                )
         if self.previous is None and "y_prev" in self.bound.trace.uses:
             if start is not None and start.t > 0:
                 raise ValueError("y_prev is required, since start's model did not take it")

@@ -12,8 +12,9 @@ from scifuse.smc._linear_gaussian import RANKS, LinearGaussian
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun
 
-# The built-in model's observation noise takes the streams of filters from here on.
-_NOISE_FILTERS = 2**31
+# Other keys give unrelated streams. With the caller's own, a filter that was given the same key
+# would have the true path among its particles.
+_PATH_KEY, _NOISE_KEY = 0x5851_F42D_4C95_7F2D, 0x1405_7B7E_F767_814F
 
 
 class Simulation(NamedTuple):
@@ -73,7 +74,7 @@ def simulate(
             model, settings, nothing, inputs, particles, start, y_prev, purpose="simulate"
         )
 
-    run.count, t, earlier = paths, 0, None
+    run.count, run.key, t, earlier = paths, _other_key(run, _PATH_KEY), 0, None
     if start is not None:
         t, earlier = start.t, _beginning(run, start.sample(paths, key=settings["key"]))
     history = run(run.series, run.controls, earlier, t, "history")._raw("all_particles")
@@ -83,6 +84,11 @@ def simulate(
     else:
         both = history, _observe(run, history, t)
     return Simulation(*(x[..., 0, :] if num_paths is None else x.swapaxes(-2, -3) for x in both))
+
+
+def _other_key(run: Run, change: int) -> tuple[Any, int]:
+    array, number = run.key
+    return (None, number ^ change) if array is None else (array ^ change, 0)
 
 
 def _unobserved(length: int, shape: Any) -> Any:
@@ -106,9 +112,8 @@ def _observe(run: Run, states: Any, t: int) -> Any:
     zeros, eye = np.zeros((size, size)), np.eye(size)
     white = LinearGaussian(A=zeros, C=eye, Q=eye, R=eye, starts_before_data=True)
     nothing = run.series._replace(array=np.broadcast_to(math.nan, (*batch, length, size)))
-    noise = BuiltInRun(
-        white, run.settings | {"first_filter": _NOISE_FILTERS}, nothing, None, states
-    )
+    noise = BuiltInRun(white, run.settings, nothing, None, states)
+    noise.key = _other_key(run, _NOISE_KEY)
     earlier = _beginning(noise, np.zeros((paths, size)))
     z = noise(nothing, None, earlier, t, "history")._raw("all_particles")
 

@@ -15,9 +15,10 @@ import numpy as np
 
 from scifuse.smc._evaluate import also_on_arrays
 from scifuse.smc._trace import indexing, parameters
-from scifuse.smc._trace.graph import TraceError, reachable
+from scifuse.smc._trace.graph import Node, TraceError, reachable
+from scifuse.smc._trace.loops import loop
 from scifuse.smc._trace.ufuncs import call, number, unless_invalid, where
-from scifuse.smc._trace.values import Value, elementwise, scalar
+from scifuse.smc._trace.values import Table, Value, elementwise, scalar
 
 __all__ = [
     "beta",
@@ -43,15 +44,20 @@ _INF = math.inf
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
+def _is_absent(leaf: Node, y: Value) -> Any:
+    """Whether an entry of an observation is NaN, for another reason than its index."""
+    row, column = map(Value, leaf.args[1:3])
+    table = Table(leaf.detail, (0,), (row, None))
+    if not leaf.loops <= y.node.loops:  # y sums such entries in a loop
+        return loop(table.extent(0), lambda k, found: found | np.isnan(table.at(k)), False)
+    return np.isnan(Value(leaf)) & (column >= 0) & (column < table.extent(0))
+
+
 def _is_missing(y: Value) -> Any:
     """NaN that comes from an observation. NaN from a state or a parameter must fail the filter."""
     graph = y.node.graph
     leaves = [n for n in reachable(y.node) if n.op == "entry" and n.detail in graph.observed]
-    if any(not leaf.loops <= y.node.loops for leaf in leaves):  # they were summed in a loop
-        return np.isnan(y)
-    absent: list[Any] = [
-        np.isnan(Value(leaf)) for leaf in sorted(leaves, key=lambda leaf: leaf.order)
-    ]
+    absent = [_is_absent(leaf, y) for leaf in sorted(leaves, key=lambda leaf: leaf.order)]
     return np.isnan(y) & functools.reduce(operator.or_, absent, scalar(False))
 
 
@@ -201,8 +207,8 @@ def exponential(y: Any, scale: Any = 1.0) -> Any:
 
 
 @also_on_arrays()
-def gamma(y: Any, shape: Any, *, scale: Any = None, rate: Any = None) -> Any:
-    return _each(_gamma, y, shape, parameters.gamma_scale(scale, rate))
+def gamma(y: Any, shape: Any, *unnamed: Any, scale: Any = None, rate: Any = None) -> Any:
+    return _each(_gamma, y, shape, parameters.gamma_scale(unnamed, scale, rate))
 
 
 @also_on_arrays()
@@ -255,12 +261,12 @@ def binomial(y: Any, n: Any, p: Any) -> Any:
 
 
 @also_on_arrays()
-def negative_binomial(y: Any, n: Any, *, p: Any = None, mean: Any = None) -> Any:
+def negative_binomial(y: Any, n: Any, *unnamed: Any, p: Any = None, mean: Any = None) -> Any:
     def density(y: Any, n: Any, p: Any, q: Any) -> Any:
         value = _binomial(n, y, p, q) - np.log1p(y / n)
         return _checked(_positive(n) & (p > 0) & (q >= 0), _is_no_count(y), value)
 
-    return _each(density, y, n, *parameters.chances(n, p, mean))
+    return _each(density, y, n, *parameters.chances(unnamed, n, p, mean))
 
 
 @also_on_arrays(p=1)

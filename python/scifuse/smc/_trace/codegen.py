@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-from scifuse.smc._trace.graph import Kind, Loop, Node, reachable
+from scifuse.smc._trace.graph import Kind, Loop, Node, TraceError, reachable
 
 COUNT_SAMPLERS = ("poisson", "binomial")
 _REJECTING = (*COUNT_SAMPLERS, "gamma", "log_of_gamma", "von_mises")
@@ -14,6 +14,8 @@ _TABULATED = 2048
 _HEAVY = 600
 # Longer code would take too long to compile for several particles at once.
 _LONG = 150
+# Longer code would take minutes to compile.
+_MOST_LINES = 20_000
 _METHODS = ("initial", "transition", "proposal", "report", "log_likelihood")
 
 
@@ -94,13 +96,14 @@ class _Writer:
             if node.op == "constant" or self._place(node, for_particles) or node in self._needed:
                 continue
             self._needed[node] = None
-            counted = node.op == "result"  # the count is never a particle's own
-            for k, source in enumerate(node.sources()):
-                is_address = (node.op == "entry" or counted) and k == 0
-                pending.append((source, node.varying and not is_address))
+            # An array's offset, a loop's count and a pick's index are never a particle's own.
+            skipped = 1 if node.op in ("entry", "result", "pick") else 0
+            pending += [
+                (own, node.varying and k >= skipped) for k, own in enumerate(node.sources())
+            ]
 
     def _place(self, node: Node, for_particles: bool) -> tuple[str, int] | None:
-        if self.shared is None or node.varying:
+        if self.shared is None or node.varying or node.op == "local":
             return None
         return self.shared.find(node, for_particles)
 
@@ -127,6 +130,11 @@ class _Writer:
             table = f"{{p.array[{node.detail}], int64_t({self.use(node.args[0], False)})}}"
             args = [table, *(self.use(arg, node.varying) for arg in node.args[1:])]
             return f"fn::{node.op}({', '.join(args)})"
+        if node.op == "pick":
+            i, local = self.use(node.args[0], False), node.args[1]
+            entry = f"{self.name(local)}[int({i})]{'[k]' * node.varying}"
+            nan = f"fn::nan<{'V' if node.varying else 'double'}>()"
+            return f"{i} >= 0 && {i} < {len(local.args)} ? {entry} : {nan}"
         args = [self.use(arg, node.varying) for arg in node.args]
         forms: dict[str, Callable[[], str]] = {
             "infix": lambda: f"{args[0]} {node.detail} {args[1]}",
@@ -167,11 +175,21 @@ class _Writer:
                 self._names[node] = self.name(own.carried[k])
             elif node.op == "normal":
                 self._normal(node, normals)
+            elif node.op == "local":
+                self._local(node)
             elif node.op != "carry":
                 self._define(self.name(node), node, self._expression(node))
                 if node.op in (*_REJECTING, "uniform"):
                     self.lines.append("++c.group;")
             self.operations += self._repeats * _cost(node)
+
+    def _local(self, node: Node) -> None:
+        name, count, lane = self.name(node), len(node.args), "[k]" * node.varying
+        self.lines.append(f"V {name}[{count}][L];" if lane else f"double {name}[{count}];")
+        for i, arg in enumerate(node.args):
+            self.lines.append(
+                f"{'SCIFUSE_EACH ' * bool(lane)}{name}[{i}]{lane} = {self.use(arg, node.varying)};"
+            )
 
     def _normal(self, node: Node, normals: list[Node]) -> None:
         """They are drawn four at a time."""
@@ -275,6 +293,11 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
     for name, timed in (("prepare_filter", False), ("prepare_step", True)):
         lines += _preparation(name, [p for p in shared.places.items() if p[0][0].timed == timed])
 
+    if len(lines) > _MOST_LINES:
+        raise TraceError(
+            f"the model comes to {len(lines)} operations, and at most {_MOST_LINES} are compiled. "
+            "A Python loop is written out turn by turn, so use smc.loop for a long one"
+        )
     real_bytes = 4 if real == "float32" else 8
     wide, own = (max(shared.sizes[array], 1) for array in ("wide", "own"))
     scratch_bytes = -(-((2 + own) * real_bytes + 8 * wide) // 16) * 16

@@ -19,22 +19,22 @@ from scifuse.smc._trace.values import (
     Value,
     computed,
     elementwise,
-    from_elements,
     make,
     scalar,
     traced,
 )
 
 
-def _combine(rule: Callable[..., Any], count: int, term: Callable[[Any], Any]) -> Any:
-    if count > SHORT:
+def _combine(
+    rule: Callable[..., Any], count: int, term: Callable[[Any], Any], results: int = 1
+) -> Any:
+    """One of so many `results`, which are written out only if they are short together."""
+    if count > SHORT or (count > 4 and count * results > 8 * SHORT):
         return fold(rule, term(0), count - 1, lambda k: term(k + 1))
     return functools.reduce(rule, map(term, range(count)))
 
 
-def reduce(
-    ufunc: Any, a: Any, axis: int | None = 0, keepdims: bool = False, dtype: Any = None
-) -> Any:
+def reduce(ufunc: Any, a: Any, axis: Any = 0, keepdims: bool = False, dtype: Any = None) -> Any:
     array = traced(a)
     if dtype is not None:
         raise TraceError("a traced sum takes no dtype")
@@ -44,8 +44,9 @@ def reduce(
         array = elementwise(truth, array)
     if not isinstance(array, Array):
         return array
-    if axis is None:
-        for k in reversed(range(array.ndim)):
+    if axis is None or isinstance(axis, tuple):
+        axes = range(array.ndim)
+        for k in sorted(axes if axis is None else [axes[k] for k in axis], reverse=True):
             array = reduce(ufunc, array, k, keepdims)
         return array
     own, whole = range(array.ndim)[axis], array
@@ -63,11 +64,24 @@ def _reduction(ufunc: Any) -> Callable[..., Any]:
     return lambda a, axis=None, keepdims=False: reduce(ufunc, a, axis, keepdims)
 
 
-def _mean(a: Any, axis: int | None = None, keepdims: bool = False) -> Any:
-    array = traced(a)
-    return reduce(np.add, array, axis, keepdims) / (
-        array.size if axis is None else array.shape[axis]
-    )
+def _mean(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    total = reduce(np.add, a, axis, keepdims)
+    return total / (traced(a).size // total.size)
+
+
+def _norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
+    if ord is not None and (
+        ord not in (1, 2, np.inf) or (x.ndim > 1 and not isinstance(axis, int))
+    ):
+        raise TraceError(f"ord is {ord!r}; expected 1, 2 or np.inf, for a vector")
+    if ord in (None, 2):
+        return np.sqrt(reduce(np.add, x * x, axis))
+    return reduce(np.add if ord == 1 else np.maximum, abs(x), axis)
+
+
+def _diff(a: Any, *, axis: int = -1) -> Any:
+    before = (slice(None),) * range(a.ndim)[axis]
+    return a[(*before, slice(1, None))] - a[(*before, slice(-1))]
 
 
 def _matmul(a: Any, b: Any) -> Any:
@@ -80,7 +94,10 @@ def _matmul(a: Any, b: Any) -> Any:
 
     def element(index: Index) -> Any:
         return _combine(
-            np.add, len(right), lambda k: left.at(*index[:rows], k) * right.at(k, *index[rows:])
+            np.add,
+            len(right),
+            lambda k: left.at(*index[:rows], k) * right.at(k, *index[rows:]),
+            left.size * right.size // len(right) ** 2,
         )
 
     return computed(left.shape[:-1] + right.shape[1:], element)
@@ -137,8 +154,9 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return default
 
 
-def _full_like(a: Any, fill_value: Any) -> Any:
-    return from_elements(a.shape, [scalar(fill_value)] * a.size)
+def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
+    value = scalar(fill_value) if dtype is None else _astype(fill_value, dtype)
+    return computed(a.shape, lambda _: value)
 
 
 FUNCTIONS.update(
@@ -160,7 +178,8 @@ FUNCTIONS.update(
         "any": _reduction(np.logical_or),
         "all": _reduction(np.logical_and),
         "mean": _mean,
-        "norm": lambda x, *, axis=None: np.sqrt(reduce(np.add, x * x, axis)),
+        "norm": _norm,
+        "diff": _diff,
         "matmul": _matmul,
         "dot": lambda a, b: _matmul(a, b) if np.ndim(a) and np.ndim(b) else np.multiply(a, b),
         "outer": lambda a, b: np.ravel(traced(a))[:, None] * np.ravel(traced(b)),
@@ -169,12 +188,12 @@ FUNCTIONS.update(
         "shape": lambda a: a.shape,
         "ndim": lambda a: a.ndim,
         "size": lambda a: a.size,
-        "zeros_like": lambda a: _full_like(a, 0),
-        "ones_like": lambda a: _full_like(a, 1),
+        "zeros_like": lambda a, dtype=None: _full_like(a, 0, dtype),
+        "ones_like": lambda a, dtype=None: _full_like(a, 1, dtype),
         "full_like": _full_like,
     }
 )
 for _name in ("stack", "concatenate", "hstack", "vstack"):
     FUNCTIONS[_name] = _rearranged(getattr(np, _name), several=True)
-for _name in ("ravel", "reshape", "diag", "cumsum", "diff", "roll", "flip"):
+for _name in ("ravel", "reshape", "diag", "cumsum", "roll", "flip"):
     FUNCTIONS[_name] = _rearranged(getattr(np, _name))

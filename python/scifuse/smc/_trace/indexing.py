@@ -33,7 +33,10 @@ def _position(array: Array, axis: int, part: Any) -> int | Value:
             raise IndexError(
                 f"smc.loop's index runs to {count - 1:g}, along an axis of size {size}"
             )
-        return number(part)
+        if part.node.op == "index":
+            return part
+        own = where(part < 0, part + array.extent(axis), part)
+        return unless_invalid((own >= 0) & (own < array.extent(axis)), own)
     index = int(part.known) if isinstance(part, Value) else operator.index(part)  # type: ignore[arg-type]
     if not -size <= index < size:
         raise IndexError(f"index {index} is out of bounds for an axis of size {size}")
@@ -66,10 +69,18 @@ def getitem(array: Array, key: Any) -> Any:
         else:
             sources.append(_position(array, len(sources), part))
 
-    def element(index: Index) -> Value:
+    def read(index: Index) -> Value:
         return array.at(
             *[s[1].start + s[1].step * index[s[0]] if isinstance(s, tuple) else s for s in sources]
         )
+
+    def element(index: Index) -> Value:
+        value = read(index)
+        for axis, source in enumerate(sources):
+            # Only a table notices for itself that an index is out of range.
+            if isinstance(source, Value) and not isinstance(array, Table):
+                value = unless_invalid(source < array.shape[axis], value)
+        return value
 
     if not shape:
         return element(())
@@ -83,6 +94,8 @@ def getitem(array: Array, key: Any) -> Any:
 
 def lookup(table: Any, *index: Any, outside: Any) -> Any:
     array = traced(table)
+    if array.ndim == 2 and len(index) == 1 and not traced(index[0]).shape:
+        index = (index[0], np.arange(array.shape[1]))
     if not isinstance(array, Array) or array.ndim != len(index):
         raise TraceError(f"a table of shape {array.shape} is given {len(index)} indices")
     _check_size(array)
@@ -124,8 +137,9 @@ def _vector(name: str, given: Any) -> Array:
 def _search(rising: Array, x: Value, side: str) -> Any:
     def halve(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         count, step = carry
-        entry = rising.at(count + step - 1)  # NaN past the end
-        return where(entry <= x if side == "right" else entry < x, count + step, count), step / 2
+        entry = rising.at(count + step - 1)
+        passed = (entry <= x if side == "right" else entry < x) & (count + step <= rising.extent(0))
+        return where(passed, count + step, count), step / 2
 
     searches, key = active().searches, (id(rising), x.node, side)
     if key not in searches:

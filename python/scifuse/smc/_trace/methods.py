@@ -2,15 +2,13 @@
 
 import dataclasses
 import inspect
-import linecache
-import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from scifuse import _core
-from scifuse.smc._trace import codegen
+from scifuse.smc._trace import codegen, errors
 from scifuse.smc._trace.codegen import Method
 from scifuse.smc._trace.graph import ACTIVE, Graph, Kind, TraceError, reachable
 from scifuse.smc._trace.loops import as_stored
@@ -79,20 +77,6 @@ class Trace:
         return same and all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 
 
-def _place_of(function: Any, error: BaseException) -> str:
-    """The user's last line before the error, or else the first of their function."""
-    code = getattr(function, "__code__", None)
-    place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in (
-            "scifuse",
-            "numpy",
-            "scipy",
-        ):
-            place = (frame.f_code.co_filename, line)
-    return f'\n  File "{place[0]}", line {place[1]}\n    {linecache.getline(*place).strip()}'
-
-
 class _Tracer:
     def __init__(self, request: Request, graph: Graph) -> None:
         self.request, self.graph = request, graph
@@ -124,21 +108,27 @@ class _Tracer:
         """then(what the method returns), with any error placed in the user's code."""
         function = self.request.expect if name == "expect" else getattr(self.model, name)
         try:
-            return then(function(**self._arguments(name, function)))  # type: ignore[misc]
-        except TraceError as error:
-            error.args = (f"{error}{_place_of(function, error)}",)
-            raise
+            arguments = self._arguments(name, function)
+            return then(function(*arguments.args, **arguments.kwargs))  # type: ignore[misc]
         except (TypeError, ValueError, IndexError) as error:
+            if (explained := errors.explained(error, function)) is not None:
+                raise explained.with_traceback(error.__traceback__) from None
             shape = self.request.observation
+            source = (
+                "y_prev= sets that"
+                if self.request.purpose == "simulate"
+                else "observations are [..., T, O], or [T] for single values"
+            )
             error.add_note(
-                f"{name} was being traced: its arguments are symbolic, and y has shape {shape}. "
-                "Observations are [..., T, O], or [T] for single values. See docs/models.md."
+                f"{name} was being traced, with symbolic arguments. "
+                f"y and y_prev have shape {shape}; {source}."
             )
             raise
 
-    def _arguments(self, name: str, function: Any) -> dict[str, Any]:
+    def _arguments(self, name: str, function: Any) -> inspect.BoundArguments:
         usual, others = (names.split() for names in _ARGUMENTS[name])
-        declared = inspect.signature(function).parameters
+        signature = inspect.signature(function)
+        declared = signature.parameters
         unnamed = iter([argument for argument in usual if argument not in declared])
         found = {}
         for own, parameter in declared.items():
@@ -146,13 +136,14 @@ class _Tracer:
                 meaning = own
             elif parameter.default is not parameter.empty and own not in _RESERVED:
                 continue
-            elif own in _RESERVED or (meaning := next(unnamed, "")) == "":
+            # Any other name for t is more likely a mistake for an input or a step's length.
+            elif own in _RESERVED or (meaning := next(unnamed, "")) in ("", "t" * (own[0] != "_")):
                 raise TraceError(f"{name} takes {own!r}; it may take {', '.join(usual + others)}")
             if self.given[meaning] is None:
                 raise ValueError(f"inputs is required, since the model's {name} takes u")
             found[own] = self.given[meaning]
             self.uses.add(meaning)
-        return found
+        return inspect.BoundArguments(signature, found)
 
     def _log_density(self, what: str, value: Any) -> Any:
         tree, values = flatten(what, value) if np.size(value) == 1 else (None, [])
@@ -238,6 +229,8 @@ class _Tracer:
             methods["log_likelihood"] = Method({}, likelihood)
         if self.request.expect is not None:
             _, extra = self.call("expect", lambda value: flatten("expect's result", value))
+        if self.request.inputs is not None and "u" not in self.uses and purpose != "simulate":
+            raise ValueError("inputs is given, but none of the model's methods takes u")
         columns = Columns(size, angles if purpose == "summarise" else (), len(extra))
         if columns.total > _core.MAX_COMPONENTS:
             raise ValueError(

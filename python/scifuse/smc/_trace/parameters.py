@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from scifuse.smc._trace.graph import Node, TraceError
+from scifuse.smc._trace.graph import ACTIVE, Node, TraceError
 from scifuse.smc._trace.ufuncs import number, unless_invalid, where
 from scifuse.smc._trace.values import Array, Value, scalar, traced
 
 # A covariance may be this far from being one, relative to its variances: float32's rounding.
 _SLACK = 1e-5
 # Its factor takes the cube of this many operations, each a line of code.
-_LARGEST_COVARIANCE = 32
+_LARGEST_COVARIANCE = 20
 
 
 def wrap(angle: Any) -> Any:
     """The same angle, between -pi and pi."""
+    angle = angle if ACTIVE.get() is None else traced(angle)
     return angle - 2 * math.pi * np.rint(np.multiply(angle, 0.5 / math.pi))
 
 
@@ -32,16 +33,16 @@ def not_negative(given: Any) -> Any:
     return value if exponent_of(value) is not None else unless_invalid(value >= 0, value)
 
 
-def gamma_scale(scale: Any, rate: Any) -> Any:
-    if scale is not None and rate is not None:
-        raise TraceError("gamma takes scale= or rate=, not both")
+def gamma_scale(unnamed: Any, scale: Any, rate: Any) -> Any:
+    if unnamed or (scale is not None and rate is not None):
+        raise TraceError("gamma takes either scale= or rate=, by name")
     return 1 / traced(rate) if rate is not None else 1.0 if scale is None else scale
 
 
-def chances(n: Any, p: Any, mean: Any) -> tuple[Any, Any]:
+def chances(unnamed: Any, n: Any, p: Any, mean: Any) -> tuple[Any, Any]:
     """A negative binomial's p and 1 - p."""
-    if (p is None) == (mean is None):
-        raise TraceError("negative_binomial takes either p= or mean=")
+    if unnamed or (p is None) == (mean is None):
+        raise TraceError("negative_binomial takes either p= or mean=, by name")
     if mean is None:
         return p, 1 - traced(p)
     total = traced(n) + mean

@@ -33,23 +33,29 @@ def _program(
 
 
 @functools.lru_cache(maxsize=256)
-def _latest(request: Request) -> list[Compiled]:
+def _latest(request: Request, settings: tuple[int | str, ...]) -> list[Compiled]:
     return []
 
 
 def compiled(request: Request) -> Compiled:
-    kept = _latest(request)
+    # A setting need not be hashable. Its id stays its own, since the guards hold on to it.
+    settings = tuple(
+        [value if isinstance(value, int | str) else id(value) for _, value in request.settings]
+    )
+    kept = _latest(request._replace(settings=()), settings)
     before = kept[0] if kept else None
     if before and before.guards.hold():
         return before
     guards = Guards((request.cls, request.expect, *(value for _, value in request.settings)))
+    randomness = guards.randomness()
     found = trace(request)
-    if before and found.equals(before.trace):
+    draws = guards.randomness() != randomness
+    if before and not draws and found.equals(before.trace):
         kept[:] = [dataclasses.replace(before, guards=guards)]
         return kept[0]
-    if not found.equals(trace(request)):
+    if draws or not found.equals(trace(request)):
         raise TraceError(
-            f"two traces of {request.cls.__name__} differ, so its code reads something that "
+            f"two traces of {request.cls.__name__} can differ, as its code reads something that "
             "changes, such as np.random or a counter. Draw from rng, and keep what changes in the "
             "state, the parameters or the inputs"
         )

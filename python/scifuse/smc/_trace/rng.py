@@ -28,7 +28,9 @@ def _each(sample: Callable[..., Any], size: Any, *given: Any) -> Any:
             raise ValueError(f"size is {size}, but the parameters have shape {shape}")
         shape = wanted
     if math.prod(shape) > _core.MAX_COMPONENTS:
-        raise TraceError(f"{math.prod(shape)} draws at once are too many; draw them in smc.loop")
+        raise TraceError(
+            f"a draw has shape {shape}; expected at most {_core.MAX_COMPONENTS} values"
+        )
     rows = ([broadcast_element(value, index) for value in values] for index in np.ndindex(shape))
     return from_elements(shape, [sample(*row) for row in rows])
 
@@ -72,7 +74,11 @@ class Rng:
         self, loc: Any, scale: Any, size: Any = None, *, low: Any = -math.inf
     ) -> Any:
         """A normal draw, rounded to a whole number, and raised to `low`."""
-        return np.maximum(np.rint(self.normal(loc, scale, size)), low)
+
+        def sample(loc: Any, scale: Any, low: Any) -> Any:
+            return as_kind(np.maximum(np.rint(_normal(loc, scale)), low), Kind.COUNT)
+
+        return _each(sample, size, loc, scale, low)
 
     def multivariate_normal(self, mean: Any, cov: Any) -> Any:
         """`cov` may be singular."""
@@ -89,8 +95,10 @@ class Rng:
     def standard_exponential(self, size: Any = None) -> Any:
         return self.exponential(size=size)
 
-    def gamma(self, shape: Any, *, scale: Any = None, rate: Any = None, size: Any = None) -> Any:
-        return _each(_gamma, size, shape, parameters.gamma_scale(scale, rate))
+    def gamma(
+        self, shape: Any, *unnamed: Any, scale: Any = None, rate: Any = None, size: Any = None
+    ) -> Any:
+        return _each(_gamma, size, shape, parameters.gamma_scale(unnamed, scale, rate))
 
     def standard_gamma(self, shape: Any, size: Any = None) -> Any:
         return self.gamma(shape, size=size)
@@ -136,14 +144,14 @@ class Rng:
         return _each(_binomial, size, n, p)
 
     def negative_binomial(
-        self, n: Any, *, p: Any = None, mean: Any = None, size: Any = None
+        self, n: Any, *unnamed: Any, p: Any = None, mean: Any = None, size: Any = None
     ) -> Any:
         """The failures before success n. Its variance is mean + mean^2 / n."""
 
         def sample(n: Any, p: Any, q: Any) -> Any:
             return self.poisson(_gamma(unless_invalid((n > 0) & (p > 0), n), q / p))
 
-        return _each(sample, size, n, *parameters.chances(n, p, mean))
+        return _each(sample, size, n, *parameters.chances(unnamed, n, p, mean))
 
     def categorical(self, p: Any, size: Any = None) -> Any:
         """An index into `p`, which need not add up to 1."""

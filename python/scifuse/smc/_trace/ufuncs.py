@@ -71,8 +71,8 @@ def unless_invalid(valid: Any, value: Any) -> Value:
 
 def _arithmetic(op: str, a: Any, b: Any) -> Value:
     a, b = scalar(a), scalar(b)
-    if a.kind == b.kind == Kind.TRUTH and op != "-":
-        return _logic("||" if op == "+" else "&&", a, b)
+    if a.kind == b.kind == Kind.TRUTH and op == "*":
+        return _logic("&&", a, b)
     a, b = number(a), number(b)
     kind, neutral = max(a.kind, b.kind, Kind.COUNT), int(op == "*")
     if a.known is not None and b.known is not None:
@@ -146,7 +146,8 @@ def _power(a: Any, b: Any) -> Any:
     if b.known == 0.5:
         return np.sqrt(a)
     if b.known is None or not (b.known.is_integer() and abs(b.known) <= 64):
-        return call("pow", a, b) if kind == Kind.REAL else as_kind(np.rint(call("pow", a, b)), kind)
+        value = call("pow", a, b)
+        return value if kind == Kind.REAL else where(b < 0, value, np.rint(value))
     if b.known < 0:
         return 1 / _power(a, -b.known)
     result = constant(1, kind)

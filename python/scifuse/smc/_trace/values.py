@@ -16,6 +16,8 @@ UFUNCS: dict[str, Callable[..., "Value"]] = {}
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 # Up to this many elements are written out one by one. A longer sum is a loop.
 SHORT = 32
+# Up to this many, a traced index chooses by comparisons, which keeps the values in registers.
+_CHAINED = 8
 _METHODS = "sum prod min max mean any all cumsum dot clip round transpose ravel copy astype".split()
 _ADVICE = "see docs/models.md for what a model may use"
 
@@ -26,7 +28,7 @@ class Traced(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__.lstrip("_")
         if "out" in options:
-            raise TraceError("a NumPy array cannot hold a traced result; write a = a + b, not +=")
+            raise TraceError("an array cannot be changed in place here; write a = a + b, not +=")
         if method == "reduce" and name in UFUNCS:
             return FUNCTIONS["reduce"](ufunc, *inputs, **options)
         if method == "__call__" and not options:
@@ -39,7 +41,9 @@ class Traced(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function.__name__ not in FUNCTIONS:
-            raise TraceError(f"np.{function.__name__} cannot be traced; {_ADVICE}")
+            raise TraceError(
+                f"{function.__module__}.{function.__name__} cannot be traced; {_ADVICE}"
+            )
         return FUNCTIONS[function.__name__](*args, **options)
 
     def __getattr__(self, name: str) -> Any:
@@ -83,11 +87,6 @@ class Traced(NDArrayOperatorsMixin):
         return math.prod(self.shape)
 
 
-# `x += 1` makes a new value, as it does for a Python number.
-for _name in "add sub mul matmul truediv floordiv mod pow and or xor".split():
-    setattr(Traced, f"__i{_name}__", getattr(Traced, f"__{_name}__"))
-
-
 class Value(Traced):
     shape = ()
 
@@ -105,6 +104,11 @@ class Value(Traced):
 
     def __repr__(self) -> str:
         return f"<traced {self.kind.name.lower()}>"
+
+
+# `x += 1` makes a new value, as it does for a Python number.
+for _name in "add sub mul truediv floordiv mod pow and or xor".split():
+    setattr(Value, f"__i{_name}__", getattr(Value, f"__{_name}__"))
 
 
 Index = tuple[int | Value, ...]
@@ -133,6 +137,12 @@ class Array(Traced):
     @property
     def T(self) -> Any:
         return FUNCTIONS["transpose"](self)
+
+    def reshape(self, *shape: Any) -> Any:
+        return FUNCTIONS["reshape"](self, shape if len(shape) != 1 else shape[0])
+
+    def flatten(self) -> Any:
+        return FUNCTIONS["ravel"](self)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -248,6 +258,17 @@ class _Constants(Array):
         return UFUNCS["not_equal"](value, scalar(0)) if self._values.dtype == bool else value
 
 
+def _pick(shape: Shape, elements: list[Value], index: Index) -> Value:
+    """At an index that all particles share, from an array in the compiled code."""
+    numbers = [UFUNCS["where"](x, 1, 0) if x.kind == Kind.TRUTH else x for x in elements]
+    local = make("local", max(value.kind for value in numbers), *numbers)
+    place: Any = 0
+    for i, n in zip(index, shape, strict=True):
+        place = place * n + i
+    picked = make("pick", local.kind, place, local)
+    return picked != 0 if all(value.kind == Kind.TRUTH for value in elements) else picked
+
+
 def from_elements(shape: Shape, elements: list[Value]) -> Value | Array:
     if not shape:
         return elements[0]
@@ -255,6 +276,8 @@ def from_elements(shape: Shape, elements: list[Value]) -> Value | Array:
     def element(index: Index) -> Value:
         if all(isinstance(i, int) for i in index):
             return elements[np.ravel_multi_index(index, shape)]
+        if len(elements) > _CHAINED and not any(scalar(i).node.varying for i in index):
+            return _pick(shape, elements, index)
         axis = next(k for k, i in enumerate(index) if isinstance(i, Value))
         options = [element((*index[:axis], k, *index[axis + 1 :])) for k in range(shape[axis])]
         found = constant(math.nan, max(Kind.CHOICE, *(option.kind for option in options)))
