@@ -37,6 +37,23 @@ def test_nile_example(device, tmp_path):
     assert (tmp_path / "plot.png").exists()
 
 
+def test_robot_example(device, tmp_path):
+    options = ("--device", device, "--particles", "1000", "--plot", tmp_path / "plot.png")
+    metres, degrees = map(
+        float, re.findall(r"\d+\.\d+", python(ROOT / "examples/robot.py", *options))
+    )
+    assert metres < 0.1
+    assert degrees < 0.5
+
+
+def test_measles_example(device, tmp_path):
+    options = ("--device", device, "--particles", "500", "--plot", tmp_path / "plot.png")
+    output = python(ROOT / "examples/measles.py", *options)
+    # Of 416 reports, each a few hundred cases and known to about a fifth.
+    assert -416 * 6.5 < float(re.search(r"-\d+\.\d", output)[0]) < -416 * 4.5
+    assert int(re.search(r"band: (\d+)%", output)[1]) > 60
+
+
 def test_alignment_example(tmp_path):
     example = runpy.run_path(str(ROOT / "examples/alignment.py"))
     with gzip.open(tmp_path / "small.a3m.gz", "wb") as file:

@@ -54,16 +54,18 @@ void draw_first_particles(const Call<SeriesIo, Real>& series, const Strides& str
   hand_over(call);
 }
 
-// A custom model draws its first particles within its first step, and ignores these.
-void clear_particles(const Plan& plan, Device device, void* particles, void* stream) {
-  const std::size_t bytes =
-      plan.batch.count() * plan.num_particles * plan.state_size * size_of(plan.dtype);
-  if (bytes == 0) return;
-  if (!device.is_cuda()) {
-    std::memset(particles, 0, bytes);
-  } else if constexpr (kWithCuda) {
-    scifuse::cuda::clear(device, particles, bytes, stream);
+// A custom model draws its first particles within its first step, and ignores these. The core holds
+// no memory on a GPU, so there they are the outputs.
+template <class Real>
+Strided ignored_particles(const Call<SeriesIo, Real>& call, const Strides& strides) {
+  static constexpr Real kZero = 0;
+  if (!call.device.is_cuda()) return {&kZero};
+  const int64_t size = call.io.state_size, own = call.io.num_particles * size;
+  if constexpr (kWithCuda) {
+    scifuse::cuda::clear(call.device, call.io.out_particles,
+                         call.plan.batch.count() * own * sizeof(Real), call.resources.stream);
   }
+  return strides.dense(call.io.out_particles, own, {size, 1});
 }
 
 template <class Real>
@@ -140,11 +142,7 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
     // A custom model then takes one step, with nothing predicted, observed or kept.
     const bool only_starts = starts && call.job.custom && length == 0;
     point_at(io, outputs, only_starts ? Keep::likelihood : args.keep);
-    if (starts && call.job.custom) {
-      clear_particles(plan, call.device, outputs.particles, resources.stream);
-    } else if (starts) {
-      draw_first_particles(call, strides);
-    }
+    if (starts && !call.job.custom) draw_first_particles(call, strides);
 
     const ModelParams params(args.model, call.job, inputs, strides, args.random.time, starts);
     call.params = params.data();
@@ -164,10 +162,12 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
         begin > 0 ? strides.dense(outputs.log_likelihood, 1) : strides[kEarlierLikelihood];
     io.earlier_failed_at =
         begin > 0 ? strides.dense(outputs.failed_at, 1) : strides[kEarlierFailure];
-    if (begin > 0 || !args.start)
+    if (starts && call.job.custom) {
+      if (io.filters > 0) io.particles = ignored_particles(call, strides);
+    } else if (begin > 0 || starts) {
       io.particles = strides.dense(outputs.particles, P * io.state_size, {io.state_size, 1});
-    if (begin > 0 || (starts && !call.job.custom))
       io.log_weights = strides.dense(outputs.log_weights, P, {1});
+    }
     hand_over(call);
   });
 }

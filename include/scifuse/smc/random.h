@@ -12,6 +12,10 @@ inline constexpr uint32_t kResamplingDraw = 0xffffffff;
 // The time of the first particles' draws, which no observation has.
 inline constexpr uint32_t kInitialTime = 0xffffffff;
 
+// A custom model's groups of draws are numbered by method, rejection attempt and place in the
+// method.
+inline constexpr int kAttemptShift = 23, kMethodShift = 29;
+
 struct Stream {
   uint64_t key;
   uint32_t time;

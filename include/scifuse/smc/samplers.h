@@ -6,8 +6,6 @@
 
 namespace scifuse::smc::fn {
 
-// A group of draws (random.h) is numbered by its model's method, attempt and place in the method.
-inline constexpr int kAttemptShift = 23, kMethodShift = 29;
 inline constexpr uint32_t kAttempts = (1 << (kMethodShift - kAttemptShift)) - 1;
 
 // Where one call of a sampler gets its random numbers. W is the type of V's Words.

@@ -69,9 +69,9 @@ struct Particles : Unpacked<Number> {
   // Each method has its own groups. One that runs out of them fails the filter.
   template <class Method>
   SCIFUSE_INLINE void run(uint32_t index, Method method) {
-    group = index << fn::kMethodShift;
+    group = index << kMethodShift;
     method();
-    if (group - (index << fn::kMethodShift) <= 1U << fn::kAttemptShift) return;
+    if (group - (index << kMethodShift) <= 1U << kAttemptShift) return;
     SCIFUSE_EACH log_weight[k] = fn::nan<V>();
   }
 };

@@ -1,5 +1,5 @@
-// The stochastic volatility model written by hand against smc/model.h, to time the tracer's against.
-// Its parameters follow the observations, the inputs and the previous observations.
+// The stochastic volatility model written by hand against smc/model.h, to time the tracer's
+// against. Its parameters follow the observations, the inputs and the previous observations.
 #include "scifuse/smc/traced.h"
 
 namespace scifuse::smc {
@@ -42,7 +42,7 @@ class Volatility {
     using M = Math<V>;
     const auto [offset, rho, sigma, square] = known_.element;
     V z[1];
-    noise.normals(predict ? 0 : 1 << fn::kMethodShift, z);
+    noise.normals(predict ? 0 : 1 << kMethodShift, z);
     V x = M::mul_add(M::splat(sigma), z[0], M::mul_add(M::splat(rho), state[0], M::splat(offset)));
     next.set(0, x);
     if constexpr (Width > 1) next.set(1, M::splat(0));

@@ -134,10 +134,11 @@ class DrawnNoise {
 
   template <int N>
   SCIFUSE_INLINE void normals(int group, V (&z)[N]) const {
-    if (group >= kGroups) return draw_alone(group, z);
-    if ((drawn_ >> group & 1) == 0) draw<N>(group);
+    const int place = place_of(group);
+    if (place < 0) return draw_alone(group, z);
+    if ((drawn_ >> place & 1) == 0) draw<N>(group);
     const unsigned own = batch_ * V::size;
-    const V* kept = kept_[group][(own / Sharing<N>::kSpan * 32 + own % 32) / V::size] +
+    const V* kept = kept_[place][(own / Sharing<N>::kSpan * 32 + own % 32) / V::size] +
                     Sharing<N>::first_element(own);
     SCIFUSE_UNROLL
     for (int k = 0; k < N; ++k) z[k] = kept[k];
@@ -153,6 +154,12 @@ class DrawnNoise {
 
   static_assert(kBatches * V::size % Sharing<1>::kSpan == 0);
 
+  // The first groups are kept, and so is the first of each further method.
+  static SCIFUSE_INLINE int place_of(int group) {
+    if (group < kGroups) return group;
+    return group % (1 << kMethodShift) == 0 ? kGroups - 1 + (group >> kMethodShift) : -1;
+  }
+
   SCIFUSE_INLINE int particle() const { return first_particle_ + first_ + batch_ * V::size; }
 
   // For the leaders of Sharing<N>.
@@ -161,7 +168,7 @@ class DrawnNoise {
     constexpr int kSpan = Sharing<N>::kSpan, kLanes = V::size;
     const int first = first_particle_ + first_, count = smaller(kBatches * kLanes, count_ - first_),
               batches = ceil_div(count / kSpan * 32 + smaller(count % kSpan, 32), kLanes);
-    auto* const kept = kept_[group];
+    auto* const kept = kept_[place_of(group)];
     for (int b = 0; b < batches; b += kTogether) {
       W particle[kTogether];
       SCIFUSE_UNROLL
@@ -179,7 +186,7 @@ class DrawnNoise {
       rotate(kept[b][0], kept[b][1]);
       rotate(kept[b][2], kept[b][3]);
     }
-    drawn_ |= 1U << group;
+    drawn_ |= 1U << place_of(group);
   }
 
   template <int N>
@@ -194,7 +201,7 @@ class DrawnNoise {
   int first_ = 0;
   unsigned batch_ = 0;
   mutable unsigned drawn_ = 0;  // a bit for each group
-  mutable V kept_[kGroups][kBatches][4];
+  mutable V kept_[kGroups + 2][kBatches][4];
 };
 
 template <class V, int Capacity>

@@ -12,10 +12,10 @@ namespace scifuse::smc::cpu {
 using TileAncestors = int32_t[kTile + kPadding];
 
 // The particles [begin, end) of one tile mark their slots, as far as they lie in [low, high].
-// marks[0] stands for slot `base`.
+// marks[0] stands for slot `base`. Returns the slot after the last one's.
 template <class Arch>
-void mark_offspring(int32_t* marks, int base, int low, int high, const TileSlots& slots,
-                    const double* cumulative, int begin, int end) {
+int mark_offspring(int32_t* marks, int base, int low, int high, const TileSlots& slots,
+                   const double* cumulative, int begin, int end) {
   using Wide = xsimd::batch<double, Arch>;
   // Adding this to a slot leaves its place among the marks in the low bits.
   const Wide to_marks(0x1.8p52 - base), lowest(low), highest(high), total(slots.total);
@@ -31,22 +31,27 @@ void mark_offspring(int32_t* marks, int base, int low, int high, const TileSlots
   marks[low - base] = begin;
 #pragma GCC unroll 8
   for (int k = begin + 1; k < end; ++k) marks[static_cast<uint32_t>(edge[k - 1 - aligned])] = k;
+  return base + static_cast<int>(static_cast<uint32_t>(edge[end - 1 - aligned]));
 }
 
 template <class Arch>
 void find_systematic(const Weights& weights, int num_slots, int first, int count,
                      TileAncestors& ancestors) {
   using Index = xsimd::batch<int32_t, Arch>;
+  // Searching for the last ancestor would miss the cache, so the particles are taken in runs until
+  // the slots are full. Shorter runs overshoot less, but cost more calls.
   const bool all = count == num_slots;
-  const int begin = all ? 0 : weights.search(first),
-            end = all ? weights.num_particles : weights.search(first + count - 1) + 1;
+  const int run = all ? kTile : 128, last = first + count;
+  int end = all ? 0 : weights.search(first);
   std::fill_n(ancestors, round_up(count + 1, kPadding), 0);
-  for (int tile = begin / kTile; tile * kTile < end; ++tile) {
-    const TileSlots slots = weights.slots[tile];
-    if (slots.begin == slots.end) continue;
-    mark_offspring<Arch>(ancestors, first, larger(slots.begin, first),
-                         smaller(slots.end, first + count), slots, weights.cumulative,
-                         larger(begin, tile * kTile), smaller(end, (tile + 1) * kTile));
+  for (int slot = first; slot < last && end < weights.num_particles;) {
+    const int begin = end;
+    const TileSlots slots = weights.slots[begin / kTile];
+    const bool exhausted = slots.end <= slot;
+    end = smaller((begin | ((exhausted ? kTile : run) - 1)) + 1, weights.num_particles);
+    if (exhausted) continue;
+    slot = mark_offspring<Arch>(ancestors, first, slot, smaller(slots.end, last), slots,
+                                weights.cumulative, begin, end);
   }
 
   // The next tile of slots is usually this thread's too, and its search would miss at every step.

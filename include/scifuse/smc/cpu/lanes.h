@@ -40,6 +40,7 @@ template <class V, class T>
 SCIFUSE_INLINE V load_blocks(const T* from, [[maybe_unused]] int gap) {
 #ifdef __AVX__
   if constexpr (sizeof(V) == 32) {
+    if (gap == kBlock<V>) return V::load_unaligned(from);
     const xsimd::batch<float, typename V::arch_type> both = _mm256_loadu2_m128(
         reinterpret_cast<const float*>(from + gap), reinterpret_cast<const float*>(from));
     return xsimd::bitwise_cast<T>(both);
@@ -52,6 +53,7 @@ template <class V, class T>
 SCIFUSE_INLINE void store_blocks(T* to, [[maybe_unused]] int gap, const V& x) {
 #ifdef __AVX__
   if constexpr (sizeof(V) == 32) {
+    if (gap == kBlock<V>) return x.store_unaligned(to);
     return _mm256_storeu2_m128(reinterpret_cast<float*>(to + gap), reinterpret_cast<float*>(to),
                                xsimd::bitwise_cast<float>(x));
   }

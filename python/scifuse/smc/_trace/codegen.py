@@ -118,7 +118,8 @@ class _Writer:
         elif place := self._place(node, for_particles):
             loop = _innermost(node)
             text = f"s.{place[0]}[{place[1]}{f' + {self.name(loop)}' if loop else ''}]"
-            text = f"({text} != 0)" if node.kind == Kind.TRUTH else text
+            if node.kind == Kind.TRUTH:
+                return f"(V({text}) != V(0))" if for_particles else f"({text} != 0)"
         else:
             text = self.name(node)
         if not for_particles:

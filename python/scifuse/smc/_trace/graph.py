@@ -58,7 +58,7 @@ class Graph:
         self.open_loops: list[Loop] = []
         self.arrays = arrays  # those of CustomParams, before the constants
         self.constants: list[Any] = []  # arrays that the model's code holds
-        self.observed = {0}  # the arrays in which NaN means that something is missing
+        self.observed: set[int] = set()  # the arrays in which NaN means that something is missing
         self.searches: dict[Any, Any] = {}  # loops are never equal, so equal searches meet here
         self._nodes: dict[Any, Node] = {}
         self._order = itertools.count()

@@ -89,7 +89,6 @@ class _Tracer:
                 if shape
                 else make("scalar", kind, offset_of(array), detail=array)
             )
-        graph.observed.add(_PREVIOUS)
         self.given = {
             "t": make("time", Kind.COUNT, timed=True),
             "rng": Rng(),
@@ -107,6 +106,9 @@ class _Tracer:
     def call(self, name: str, then: Callable[[Any], Any]) -> Any:
         """then(what the method returns), with any error placed in the user's code."""
         function = self.request.expect if name == "expect" else getattr(self.model, name)
+        # These two run only if something was observed, so a single value is then not missing.
+        is_there = name in ("log_likelihood", "proposal") and self.request.observation in ((), (1,))
+        self.graph.observed = {_PREVIOUS} if is_there else {_PREVIOUS, _OBSERVATIONS}
         try:
             arguments = self._arguments(name, function)
             return then(function(*arguments.args, **arguments.kwargs))  # type: ignore[misc]
