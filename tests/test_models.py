@@ -281,8 +281,34 @@ class Clocked:
         return 2 * y_prev + 1
 
 
+@smc.model
+class Turns:
+    count: int
+
+    def initial(self, rng):
+        return rng.random(), 0.0
+
+    def transition(self, x, t):
+        def body(i, total):
+            return total + np.where(i % 2 == 0, np.sin(i + self.count), np.sqrt(i + t)) * x[0]
+
+        return x[0], smc.loop(self.count * t, body, 0)
+
+    def log_likelihood(self):
+        return 0
+
+
+def test_loops_of_any_length(device):
+    counts = [0, 1, 16, 17, 50]
+    x = smc.filter(Turns(count=counts), [0] * 3, num_particles=9, device=device).particles
+    for count, own in zip(counts, x, strict=True):
+        np.testing.assert_allclose(
+            own[:, 1], Turns(count=count).transition(own.T, 2)[1], rtol=1e-13
+        )
+
+
 def test_inputs_covariates_and_irregular_steps(device):
-    edges = 2020 + np.array([0, 1e-5, 0.004, 0.005, 0.03])
+    edges = 2020 + np.array([0, 1e-5, 0.004, 0.005, 0.1])
     u, y = np.stack([edges[:-1], edges[1:]], 1), np.array([5.0, 6, 7, 8])
     model = Clocked(times=2020 + np.array([0, 0.001, 0.0045, 0.02]), values=[0, 1, -1, 3])
     options = {"num_particles": 5, "key": 0, "device": device, "dtype": "float32"}

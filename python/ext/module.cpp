@@ -7,6 +7,8 @@ NB_MODULE(_core, module) {
   namespace nb = nanobind;
   using namespace scifuse;
 
+  // Compiled models are kept for good, and nanobind would report them at exit.
+  nb::set_leak_warnings(false);
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);

@@ -116,6 +116,39 @@ SCIFUSE_INLINE V invert(const Site<V, W>& site, Mask<V> pending, V mass, V ratio
   return count;
 }
 
+// The terms of a rejection test. In float32 they are the card's quick ones, with errors of about
+// 1e-7 in a logarithm, and of that share in the others.
+template <class U>
+struct Terms {
+  static SCIFUSE_INLINE U over(const U& a, const U& b) { return a / b; }
+  static SCIFUSE_INLINE U log(const U& x) { return fn::log(x); }
+  // log(to / from), where gap is to - from.
+  static SCIFUSE_INLINE U log_step(const U& gap, const U& from, const U& /*to*/) {
+    return fn::log1p(gap / from);
+  }
+  static SCIFUSE_INLINE U stirling(const U& z) { return stirling_error_from_inverse(U(1) / z); }
+};
+
+#ifdef __CUDA_ARCH__
+template <>
+struct Terms<float> {
+  static __device__ float over(float a, float b) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+    return a * b;
+  }
+  static __device__ float log(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x * static_cast<float>(kLn2);
+  }
+  static __device__ float log_step(float gap, float from, float to) {
+    const float v = over(gap, from + to), square = v * v;
+    const float series = v * polynomial(square, 2, 2.0 / 3, 2.0 / 5, 2.0 / 7, 2.0 / 9);
+    return square < 0.04F ? series : log(over(to, from));
+  }
+  static __device__ float stirling(float z) { return stirling_error_from_inverse(over(1, z)); }
+};
+#endif
+
 // Hormann's (1993) transformed rejection with a squeeze.
 template <class V>
 struct Hat {
@@ -139,7 +172,8 @@ struct Hat {
       const V slope = fn::fma(a * inverse, inverse, b);
       // A GPU's warp nearly always has a doubtful lane, and float32 settles nearly all of them.
       if constexpr (kIsScalar<V>) {
-        const float rough = excess(count, static_cast<float>(v) / static_cast<float>(slope));
+        const float rough =
+            excess(count, Terms<float>::over(static_cast<float>(v), static_cast<float>(slope)));
         if (fn::fabs(rough) > 4e-6F * (fn::fabs(static_cast<float>(offset)) + 16) &&
             is_finite(rough))
           return rough > 0;
@@ -161,10 +195,11 @@ SCIFUSE_COLD V poisson(Site<V, W> site, V mean) {
   const Hat<V> hat{V(0.02483) * b - V(0.059), b, mean + V(0.43), V(0.9277) - V(3.6224) / (b - V(2)),
                    inf<V>()};
   const auto excess = [&]<class U>(const V& k, const U& height) {
-    const U scale = (U(1.1239) + U(1.1328) / (U(b) - U(3.4))) * U(deviation), next = U(k + V(1)),
-            gap = U(k - mean + V(1));
-    return gap - (next - U(0.5)) * fn::log1p(gap / U(mean)) - stirling_error_from_one(next) -
-           (fn::log(height * scale) + U(kLogRootTwoPi));
+    using T = Terms<U>;
+    const U scale = (U(1.1239) + T::over(U(1.1328), U(b) - U(3.4))) * U(deviation),
+            next = U(k + V(1)), gap = U(k - mean + V(1));
+    return gap - (next - U(0.5)) * T::log_step(gap, U(mean), next) - T::stirling(next) -
+           (T::log(height * scale) + U(kLogRootTwoPi));
   };
   return where(large, hat.draw(site, large, excess), count);
 }
@@ -189,15 +224,15 @@ SCIFUSE_COLD V binomial(Site<V, W> site, V n, V chance) {
                      V(0.92) - V(4.2) * inverse, n};
     // Against the mode's probability.
     const auto excess = [&]<class U>(const V& k, const U& height) {
+      using T = Terms<U>;
       const V mode = fn::floor(mean + p);
       const U gap = U(k - mode), up_to_mode = U(mode + V(1)), from_mode = U(n - mode + V(1)),
               up_to = U(k + V(1)), from = U(n - k + V(1));
-      return gap * fn::log(U(odds) * from / up_to) -
-             (up_to_mode - U(0.5)) * fn::log1p(gap / up_to_mode) -
-             (from_mode - U(0.5)) * fn::log1p(-gap / from_mode) +
-             stirling_error_from_one(up_to_mode) + stirling_error_from_one(from_mode) -
-             stirling_error_from_one(up_to) - stirling_error_from_one(from) -
-             fn::log(height * (U(2.83) + U(5.1) * U(inverse)) * U(deviation));
+      return gap * T::log(T::over(U(odds) * from, up_to)) -
+             (up_to_mode - U(0.5)) * T::log_step(gap, up_to_mode, up_to) -
+             (from_mode - U(0.5)) * T::log_step(-gap, from_mode, from) + T::stirling(up_to_mode) +
+             T::stirling(from_mode) - T::stirling(up_to) - T::stirling(from) -
+             T::log(height * (U(2.83) + U(5.1) * U(inverse)) * U(deviation));
     };
     count = where(large, hat.draw(site, large, excess), count);
   }

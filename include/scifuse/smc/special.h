@@ -8,11 +8,10 @@ namespace scifuse::smc::fn {
 
 inline constexpr double kLogRootTwoPi = 0.9189385332046728;
 
-// log z! less Stirling's formula, for z >= 1: a rational function fitted in 1 / z, to 1e-16. In
+// log z! less Stirling's formula, for z >= 1: a rational function fitted in w = 1 / z, to 1e-16. In
 // float32 a polynomial does, to 1e-7.
 template <class V>
-SCIFUSE_INLINE V stirling_error_from_one(const V& z) {
-  const V w = V(1) / z;
+SCIFUSE_INLINE V stirling_error_from_inverse(const V& w) {
   if constexpr (kIsSingle<V>)
     return w * polynomial(w, 0.0833332675, 4.69255354e-06, -0.00282959381, 0.000189990945,
                           0.000580916548, -0.0002178683);
@@ -28,7 +27,7 @@ SCIFUSE_INLINE V stirling_error_from_one(const V& z) {
 template <class V>
 SCIFUSE_SHARED V stirling_error(V z) {
   const Mask<V> small = z < V(1);
-  const V error = stirling_error_from_one(where(small, z + V(1), z));
+  const V error = stirling_error_from_inverse(V(1) / where(small, z + V(1), z));
   if (!any_of(small)) return error;
   return where(small, error + (z + V(0.5)) * (fn::log1p(z) - fn::log(z)) - V(1), error);
 }

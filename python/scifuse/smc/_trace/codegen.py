@@ -10,6 +10,8 @@ COUNT_SAMPLERS = ("poisson", "binomial")
 _REJECTING = (*COUNT_SAMPLERS, "gamma", "log_of_gamma", "von_mises")
 # How many numbers of a loop's turns may be prepared ahead. They take a GPU's shared memory twice.
 _TABULATED = 2048
+# And how many turns, if their number is not known. Later ones compute theirs as they go.
+_FIRST_TURNS = 32
 # Above this many operations a particle's step is worth spreading over more of a GPU's threads.
 _HEAVY = 600
 # Longer code would take too long to compile for several particles at once.
@@ -42,8 +44,17 @@ def _known_count(loop: Loop) -> int | None:
     return int(float.fromhex(loop.count.detail)) if loop.count.op == "constant" else None
 
 
+def _turns_ahead(loop: Loop) -> int:
+    known = _known_count(loop)
+    return _FIRST_TURNS if known is None else known
+
+
 def _innermost(node: Node) -> Loop | None:
     return max(node.loops, key=lambda loop: loop.depth, default=None)
+
+
+def _is_timed(node: Node) -> bool:
+    return node.timed or any(loop.count.timed for loop in node.loops)
 
 
 def _literal(node: Node) -> str:
@@ -68,8 +79,12 @@ class _Shared:
         array, count, loop = "own" if for_particles else "wide", 1, _innermost(node)
         if (node, array) not in self.places:
             if loop is not None:
-                count = _known_count(loop) or 0
-                simple = for_particles and len(node.loops) == 1 and not node.carries
+                count = _turns_ahead(loop)
+                simple = (
+                    for_particles
+                    and len(node.loops) == 1
+                    and not (node.carries or loop.count.loops)
+                )
                 if not (simple and node.op != "index" and 0 < count <= self._room):
                     return None
                 self._room -= count
@@ -86,6 +101,7 @@ class _Writer:
         self.lines: list[str] = []
         self.operations = 0.0
         self._needed: dict[Node, None] = {}
+        self._tabulated: dict[tuple[Node, str], int] = {}
         self._names: dict[Node | Loop, str] = {}
         self._repeats = 1.0
 
@@ -93,7 +109,10 @@ class _Writer:
         pending = [(node, for_particles)]
         while pending:
             node, for_particles = pending.pop()
-            if node.op == "constant" or self._place(node, for_particles) or node in self._needed:
+            if node.op != "constant" and (place := self._place(node, for_particles)):
+                self._tabulated[node, place[0]] = place[1]
+                continue
+            if node.op == "constant" or node in self._needed:
                 continue
             self._needed[node] = None
             # An array's offset, a loop's count and a pick's index are never a particle's own.
@@ -118,6 +137,8 @@ class _Writer:
         elif place := self._place(node, for_particles):
             loop = _innermost(node)
             text = f"s.{place[0]}[{place[1]}{f' + {self.name(loop)}' if loop else ''}]"
+            if loop and _known_count(loop) is None:
+                text = f"t{place[1]}"
             if node.kind == Kind.TRUTH:
                 return f"(V({text}) != V(0))" if for_particles else f"({text} != 0)"
         else:
@@ -201,6 +222,26 @@ class _Writer:
             self.lines.append(f"V {group}[{count if count < 3 else 4}][L]; c.normals({group});")
         self._define(self.name(node), node, f"{group}[{rank % 4}][k]")
 
+    def _fetch_turn(self, loop: Loop) -> None:
+        own = {node: at for (node, _), at in self._tabulated.items() if _innermost(node) is loop}
+        if not own:
+            return
+        late = _Writer(self.shared)
+        late._names = self._names
+        for node in own:
+            late.need(node, False)
+        late.block(loop)
+        i = self.name(loop)
+        self.lines += [
+            *(f"Real t{at};" for at in own.values()),
+            f"if ({i} < {_FIRST_TURNS}) {{",
+            *(f"t{at} = s.own[{at} + {i}];" for at in own.values()),
+            "} else {",
+            *late.lines,
+            *(f"t{at} = {late.name(node)};" for node, at in own.items()),
+            "}",
+        ]
+
     def _loop(self, loop: Loop) -> None:
         kept = [k for k, node in enumerate(loop.carried) if node in self._needed]
         for k in kept:
@@ -212,7 +253,9 @@ class _Writer:
             "SCIFUSE_NO_UNROLL",
             f"for (int {i} = 0, {i}n = {count}; {i} < {i}n; ++{i}) {{",
         ]
-        self._repeats *= _known_count(loop) or 32
+        self._repeats *= _turns_ahead(loop)
+        if _known_count(loop) is None:
+            self._fetch_turn(loop)
         self.block(loop)
         self._repeats = outer
         # One carried value may be the next of another, so all are read before any is written.
@@ -266,15 +309,18 @@ def _preparation(name: str, places: Sequence[tuple[tuple[Node, str], int]]) -> l
         own = [(node, array, at) for (node, array), at in places if _innermost(node) is loop]
         for node, _, _ in own:
             writer.need(node, False)
+        if loop is not None:
+            writer.need(loop.count, False)
         writer.block(None)
         turn = ""
         if loop is None:
             writer.lines.append("if (Team::rank() == 0) {")
         else:
-            i = writer.name(loop)
+            i, count = writer.name(loop), writer.use(loop.count, False)
+            turns = f"{i} < {count} && {i} < {_turns_ahead(loop)}"
             writer.lines += [
                 "SCIFUSE_NO_UNROLL",
-                f"for (int {i} = Team::rank(); {i} < {_known_count(loop)}; {i} += Team::size()) {{",
+                f"for (int {i} = Team::rank(); {turns}; {i} += Team::size()) {{",
             ]
             writer.block(loop)
             turn = f" + {i}"
@@ -292,7 +338,9 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
     alone = len(lines) > _LONG or any(node.op in _REJECTING for node in nodes)
     heavy = operations > _HEAVY
     for name, timed in (("prepare_filter", False), ("prepare_step", True)):
-        lines += _preparation(name, [p for p in shared.places.items() if p[0][0].timed == timed])
+        lines += _preparation(
+            name, [p for p in shared.places.items() if _is_timed(p[0][0]) == timed]
+        )
 
     if len(lines) > _MOST_LINES:
         raise TraceError(
