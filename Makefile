@@ -12,6 +12,8 @@ demo: .venv/scifuse .venv/group-demo
 	$(BIN)/python -m scifuse
 	$(BIN)/python examples/nile.py --plot out/nile.png
 	$(BIN)/python examples/alignment.py --plot out/alignment.png
+	$(BIN)/python examples/robot.py --plot out/robot.png
+	$(BIN)/python examples/measles.py --plot out/measles.png
 
 test: .venv/scifuse .venv/models
 	build/cmake/tests/cpp/scifuse_tests --gtest_brief=1

@@ -92,11 +92,15 @@ class ModelCase:
 
 def by_hand(y: Any, particles: int, options: dict[str, Any]) -> Any:
     """The volatility model's call, with the code of by_hand.h in place of the tracer's."""
-    run = TracedRun(MODELS["volatility"], DEFAULTS | options, y, None, None)
     compiler = Compiler(pathlib.Path(__file__).with_name("by_hand.h").read_text(), "Volatility<{}>")
     program = _core.Program(
         compiler, "float32", 1, 4, 60, False, ["y_prev", "mu", "rho", "sigma"], [0] * 4
     )
-    run.bound._compiled = dataclasses.replace(run.bound._compiled, program=program)
-    run.count = particles
-    return functools.partial(run, run.series, None, None, 0, "likelihood")
+
+    def call() -> Any:
+        run = TracedRun(MODELS["volatility"], DEFAULTS | options, y, None, None)
+        run.bound._compiled = dataclasses.replace(run.bound._compiled, program=program)
+        run.count = particles
+        return run(run.series, None, None, 0, "likelihood")
+
+    return call

@@ -25,8 +25,8 @@ struct Spreading {
   int shared_bytes;
 };
 
-// A heavy model, or a wide state that leaves room for few blocks, is always spread. Otherwise it pays
-// only if the blocks are too few to fill the device.
+// A heavy model, or a wide state that leaves room for few blocks, is always spread. Otherwise it
+// pays only if the blocks are too few to fill the device.
 inline Spreading choose_spread(const DeviceProperties& device, const SizedModel& model,
                                Holding holding, int particles, int summarised, int64_t blocks) {
   const int threads = tile_threads(particles);

@@ -122,6 +122,8 @@ def _negative(a: Value) -> Value:
     a = number(a)
     if a.known is not None:
         return constant(-a.known, a.kind)
+    if a.node.detail == "*" and (factor := Value(a.node.args[1])).known is not None:
+        return _arithmetic("*", Value(a.node.args[0]), -factor)
     return make("prefix", a.kind, a, detail="-")
 
 
