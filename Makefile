@@ -13,11 +13,10 @@ demo: .venv/scifuse .venv/group-demo
 	$(BIN)/python examples/nile.py --plot out/nile.png
 	$(BIN)/python examples/alignment.py --plot out/alignment.png
 	$(BIN)/python examples/robot.py --plot out/robot.png
-	$(BIN)/python examples/measles.py --plot out/measles.png
 
 test: .venv/scifuse .venv/models
 	build/cmake/tests/cpp/scifuse_tests --gtest_brief=1
-	SCIFUSE_REQUIRE_MODELS=1 $(BIN)/python -m pytest -q
+	SCIFUSE_REQUIRE_MODELS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/scifuse .venv/group-test .venv/group-lint
 	$(BIN)/ruff check

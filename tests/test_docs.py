@@ -16,7 +16,14 @@ ROOT = pathlib.Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/filter.md", "docs/models.md", "docs/outer-product-mean.md"]
+    "page",
+    [
+        "README.md",
+        "docs/filter.md",
+        "docs/models.md",
+        "docs/inference.md",
+        "docs/outer-product-mean.md",
+    ],
 )
 def test_code_blocks(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -52,6 +59,14 @@ def test_measles_example(device, tmp_path):
     # Of 416 reports, each a few hundred cases and known to about a fifth.
     assert -416 * 6.5 < float(re.search(r"-\d+\.\d", output)[0]) < -416 * 4.5
     assert int(re.search(r"band: (\d+)%", output)[1]) > 60
+
+
+def test_volatility_example(device, tmp_path):
+    options = ("--device", device, "--draws", "50", "--plot", tmp_path / "plot.png")
+    found = re.findall(r"-?\d\.\d+", python(ROOT / "examples/volatility.py", *options))
+    mean, deviation, truth = np.array(found, float).reshape(3, 3).T
+    assert (abs(mean - truth) < 3 * deviation).all()
+    assert (deviation < [1, 0.05, 0.1]).all()
 
 
 def test_alignment_example(tmp_path):

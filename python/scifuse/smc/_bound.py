@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,10 +10,17 @@ from scifuse._adapters import first_tensor, library_of
 from scifuse.smc._backend import Backend, fetch
 from scifuse.smc._inputs import REALS, Input
 from scifuse.smc._model import parameters_of
-from scifuse.smc._trace.methods import Request
+from scifuse.smc._trace.methods import Request, Walker
 from scifuse.smc._trace.programs import compiled
 
 Shape = tuple[int, ...]
+
+
+class Walk(NamedTuple):
+    """The parameters that each particle has its own of, and their coordinates' step sizes."""
+
+    walkers: tuple[Walker, ...]
+    steps: Any
 
 
 class Bound:
@@ -27,14 +34,23 @@ class Bound:
         inputs: Shape | None,
         purpose: str,
         expect: Callable[..., Any] | None = None,
+        walk: Walk | None = None,
     ) -> None:
         self.backend, self._parameters = backend, parameters_of(model)
         fields, settings = self._parameters.fields, self._parameters.settings
-        self._compiled = compiled(
-            Request(
-                type(model), fields, settings, backend.real, observation, inputs, purpose, expect
-            )
+        self._steps = Input("step_sizes", walk.steps, None) if walk else None
+        request = Request(
+            type(model),
+            fields,
+            settings,
+            backend.real,
+            observation,
+            inputs,
+            purpose,
+            expect,
+            walk.walkers if walk else (),
         )
+        self._compiled = compiled(request)
         self.trace = self._compiled.trace
         backend.real = self.trace.real
 
@@ -58,6 +74,7 @@ class Bound:
                 self.put(given) if v is None else v
                 for given, v in zip(own.inputs, values, strict=True)
             ],
+            *([self.put(self._steps)] if self._steps else []),
             *tables,
         )
 

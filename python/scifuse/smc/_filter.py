@@ -103,7 +103,7 @@ def filter(
     levels = None if quantiles is None else _levels(quantiles)
 
     t = 0 if start is None else start.t
-    bar = _progress_bar(series.array.shape[-2]) if progress else contextlib.nullcontext()
+    bar = progress_bar(series.array.shape[-2], "step", progress)
     with bar as run.progress:
         if covariance or levels is not None:
             result = _with_statistics(run, series, controls, earlier, t, bool(covariance), levels)
@@ -141,10 +141,13 @@ def _levels(quantiles: Any) -> list[float]:
 
 
 @contextlib.contextmanager
-def _progress_bar(length: int) -> Iterator[Callable[[int], Any]]:
+def progress_bar(length: int, unit: str, wanted: bool) -> Iterator[Callable[[int], Any] | None]:
+    if not wanted:
+        yield None
+        return
     from tqdm.auto import tqdm
 
-    with tqdm(total=length, unit="step") as bar:
+    with tqdm(total=length, unit=unit) as bar:
         yield bar.update
 
 
@@ -172,9 +175,6 @@ def _with_statistics(
         if levels is not None:
             parts.setdefault("quantiles", []).append(_statistics.quantiles(*history[:2], levels))
 
-    def rows(given: Input | None, begin: int, end: int | None) -> Any:
-        return given and given._replace(array=given.array[..., begin:end, :])
-
     def piece_length(result: FilterResult) -> int:
         return max(1, _PIECE // max(1, math.prod(result._outputs["particles"].shape)))
 
@@ -191,7 +191,11 @@ def _with_statistics(
         begin, end = 0, 1
         while begin < max(length, 1):
             result = run(
-                rows(series, begin, end), rows(controls, begin, end), earlier, t + begin, "history"
+                series.rows(begin, end),
+                controls and controls.rows(begin, end),
+                earlier,
+                t + begin,
+                "history",
             )
             add(result._history())  # type: ignore[arg-type]
             for name in kept:

@@ -19,6 +19,10 @@ class Input(NamedTuple):
         str | None
     )  # its floating type; None for integers and plain Python, which never decide
 
+    def rows(self, begin: int, end: int) -> "Input":
+        """Of `[..., T, n]`."""
+        return self._replace(array=self.array[..., begin:end, :])
+
 
 def read(name: str, value: Any) -> Input:
     if type(value) is Input:

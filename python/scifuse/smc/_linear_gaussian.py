@@ -13,7 +13,8 @@ RANKS = {"A": 2, "C": 2, "Q": 2, "R": 2, "B": 2, "state_offset": 1, "observation
 RANKS |= {"initial_mean": 1, "initial_cov": 2}
 NAMES = tuple(RANKS)
 _REQUIRED = NAMES[:4]
-_MUST_BE_DEFINITE = {"Q": False, "R": True, "initial_cov": False}
+# Whether each must be definite.
+COVARIANCES = {"Q": False, "R": True, "initial_cov": False}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -130,7 +131,7 @@ class LinearGaussian:
 
 def _snapshot(name: str, array: Any) -> Any:
     copy = numpy_adapter.snapshot(array)
-    if name in _MUST_BE_DEFINITE:
+    if name in COVARIANCES:
         real = copy if copy.dtype.name in REALS else numpy_adapter.cast(copy, float)
-        _core.check_covariance(name, real, _MUST_BE_DEFINITE[name])
+        _core.check_covariance(name, real, COVARIANCES[name])
     return copy

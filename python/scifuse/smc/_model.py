@@ -106,6 +106,7 @@ def model(cls: _Class) -> _Class:
         log_likelihood(self, y, x, t)    of observation t
         observe(self, x, t, rng)         optional: draws an observation, for `simulate`
         proposal(self, x, y, t, rng)     optional: (next state, log transition - log proposal)
+        log_transition(self, new, x, t)  optional: its log-density, for `smooth`
 
     They may also name `u`, which is row t of `inputs`, and `y_prev`. The class may set
     `starts_before_data` and `angles`. See docs/models.md.

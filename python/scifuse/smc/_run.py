@@ -9,7 +9,7 @@ import numpy as np
 
 from scifuse._adapters import library_of
 from scifuse.smc._backend import Backend, choose, fetch
-from scifuse.smc._bound import Bound, Shape, joined
+from scifuse.smc._bound import Bound, Shape, Walk, joined
 from scifuse.smc._inputs import Input, integer, read, text
 from scifuse.smc._linear_gaussian import NAMES, LinearGaussian
 from scifuse.smc._model import parameters_of
@@ -42,6 +42,7 @@ class Run:
     ) -> None:
         """`values` choose the array library, and `inputs` the type."""
         self.model, self.settings = model, settings
+        self.starts_before_data = bool(getattr(model, "starts_before_data", False))
         self.backend: Backend = choose(
             (*values, settings["key"]), inputs, settings["device"], settings["dtype"]
         )
@@ -86,7 +87,7 @@ class Run:
                 bool(settings["common_noise"]),
             ),
             varying,
-            bool(getattr(self.model, "starts_before_data", False)),
+            self.starts_before_data,
             self.count,
             None if replicates is None else integer("replicates", replicates),
             text("scheme", settings["scheme"]),
@@ -138,6 +139,7 @@ class TracedRun(Run):
         y_prev: Any = None,
         expect: Any = None,
         purpose: str | None = None,
+        walk: Walk | None = None,
     ) -> None:
         own = parameters_of(model)
         self.series, observation = _as_rows("observations", observations)
@@ -166,7 +168,7 @@ class TracedRun(Run):
         if getattr(expect, "__self__", None) is model:
             expect = expect.__func__
         purpose = purpose or ("summarise" if summarises else "filter")
-        self.bound = Bound(model, self.backend, observation, control, purpose, expect)
+        self.bound = Bound(model, self.backend, observation, control, purpose, expect, walk)
         settings["dtype"] = self.backend.real
         if start is not None and "particles" not in vars(start):
             before = start._columns[0] if start._columns else start._outputs["particles"].shape[-1]
@@ -217,6 +219,12 @@ class TracedRun(Run):
             return particles
         spare = Input("its columns", np.zeros((1, columns.total - columns.size)), None)
         return joined(self.backend, particles, spare, -1)
+
+
+def equally_weighted(particles: Input) -> list[Input]:
+    """What a run starts from, if it has these particles and no past."""
+    rest = np.zeros(particles.array.shape[-2]), np.zeros(()), np.full((), -1)
+    return [particles, *(Input("start", array, None) for array in rest)]
 
 
 def _as_rows(name: str, value: Any) -> tuple[Input, Shape]:

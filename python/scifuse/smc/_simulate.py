@@ -10,7 +10,7 @@ from scifuse.smc._bound import joined
 from scifuse.smc._inputs import Input, integer, read
 from scifuse.smc._linear_gaussian import RANKS, LinearGaussian
 from scifuse.smc._result import FilterResult
-from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun
+from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun, equally_weighted
 
 # Other keys give unrelated streams. With the caller's own, a filter that was given the same key
 # would have the true path among its particles.
@@ -101,8 +101,7 @@ def _beginning(run: Run, particles: Any) -> list[Input]:
     if isinstance(run, TracedRun) and "y_prev" in run.bound.trace.uses:
         first = joined(run.backend, first, Input("y_prev", run.previous, None), -1)
         first = first._replace(name="particles")
-    rest = np.zeros(particles.shape[-2]), np.zeros(()), np.full((), -1)
-    return [first, *(Input("start", array, None) for array in rest)]
+    return equally_weighted(first)
 
 
 def _observe(run: Run, states: Any, t: int) -> Any:

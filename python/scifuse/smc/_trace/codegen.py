@@ -4,10 +4,8 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-from scifuse.smc._trace.graph import Kind, Loop, Node, TraceError, reachable
+from scifuse.smc._trace.graph import REJECTING, Kind, Loop, Node, TraceError, reachable
 
-COUNT_SAMPLERS = ("poisson", "binomial")
-_REJECTING = (*COUNT_SAMPLERS, "gamma", "log_of_gamma", "von_mises")
 # How many numbers of a loop's turns may be prepared ahead. They take a GPU's shared memory twice.
 _TABULATED = 2048
 # And how many turns, if their number is not known. Later ones compute theirs as they go.
@@ -201,7 +199,7 @@ class _Writer:
                 self._local(node)
             elif node.op != "carry":
                 self._define(self.name(node), node, self._expression(node))
-                if node.op in (*_REJECTING, "uniform"):
+                if node.op in (*REJECTING, "uniform"):
                     self.lines.append("++c.group;")
             self.operations += self._repeats * _cost(node)
 
@@ -270,7 +268,7 @@ class _Writer:
 
 def _cost(node: Node) -> int:
     """In instructions, roughly."""
-    if node.op in _REJECTING:
+    if node.op in REJECTING:
         return 600
     if node.op == "call" and node.detail not in ("where", "fma", "fabs", "floor", "rint"):
         return 25
@@ -335,7 +333,7 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
     lines = [line for writer in writers.values() for line in writer.lines]
     operations = sum(writer.operations for name, writer in writers.items() if name != "initial")
     nodes = reachable(*(node for method in methods.values() for node in method.roots()))
-    alone = len(lines) > _LONG or any(node.op in _REJECTING for node in nodes)
+    alone = len(lines) > _LONG or any(node.op in REJECTING for node in nodes)
     heavy = operations > _HEAVY
     for name, timed in (("prepare_filter", False), ("prepare_step", True)):
         lines += _preparation(

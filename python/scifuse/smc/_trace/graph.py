@@ -6,6 +6,11 @@ import enum
 import itertools
 from typing import Any
 
+# The operations that draw. Those that may reject are in smc/samplers.h, under these names.
+COUNT_DRAWS = ("poisson", "binomial")
+REJECTING = (*COUNT_DRAWS, "gamma", "log_of_gamma", "von_mises")
+DRAWS = (*REJECTING, "normal", "uniform")
+
 
 class TraceError(TypeError):
     """A model does something that cannot be compiled."""

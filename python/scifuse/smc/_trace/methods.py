@@ -2,20 +2,21 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from scifuse import _core
-from scifuse.smc._trace import codegen, errors
+from scifuse.smc._trace import codegen, density, errors
 from scifuse.smc._trace.codegen import Method
-from scifuse.smc._trace.graph import ACTIVE, Graph, Kind, TraceError, reachable
+from scifuse.smc._trace.graph import ACTIVE, COUNT_DRAWS, Graph, Kind, TraceError, reachable
 from scifuse.smc._trace.loops import as_stored
 from scifuse.smc._trace.rng import Rng
 from scifuse.smc._trace.trees import Tree, flatten
 from scifuse.smc._trace.ufuncs import number, unless_invalid
-from scifuse.smc._trace.values import Shape, Table, Value, make, offset_of
+from scifuse.smc._trace.values import Shape, Table, Value, from_elements, make, offset_of
 
 # The call's arrays, as CustomParams numbers them.
 _OBSERVATIONS, _INPUTS, _PREVIOUS, _FIRST_FIELD = range(4)
@@ -24,6 +25,7 @@ _ARGUMENTS = {
     "initial": ("rng", "t u y"),
     "transition": ("x t rng", "u y_prev"),
     "proposal": ("x y t rng", "u y_prev"),
+    "log_transition": ("new x t", "u y_prev"),
     "log_likelihood": ("y x t", "u y_prev"),
     "observe": ("x t rng", "u y_prev"),
     "expect": ("x t", "u y y_prev self model"),
@@ -37,6 +39,15 @@ class Field(NamedTuple):
     shape: Shape  # of its own axes
 
 
+class Walker(NamedTuple):
+    """A parameter that is a function of coordinates in each particle, for iterated filtering."""
+
+    name: str
+    value: Callable[[Any], Any]
+    shape: Shape  # of the coordinates
+    moves: bool  # at each transition
+
+
 class Request(NamedTuple):
     """All that a trace depends on, but for what the model's code reads."""
 
@@ -46,12 +57,15 @@ class Request(NamedTuple):
     real: str
     observation: Shape
     inputs: Shape | None
-    purpose: str  # "filter", "summarise" or "simulate"
+    # "filter", "summarise" or "simulate"; "restart", whose step draws the first state; or "score",
+    # whose step writes the density of moving to the state in the extra columns, if there is one.
+    purpose: str
     expect: Callable[..., Any] | None = None
+    walkers: tuple[Walker, ...] = ()  # their step sizes are the array after the fields
 
 
 class Columns(NamedTuple):
-    """The state, each angle's cosine and sine, and then `extra` expectations or observed values."""
+    """The state, each angle's cosine and sine, and then `extra` values that the purpose needs."""
 
     size: int
     angles: tuple[int, ...]
@@ -157,6 +171,18 @@ class _Tracer:
             )
         return number(values[0]).node
 
+    def _walk(self, column: int, stepping: bool) -> list[Value]:
+        """Gives the model the walkers' values, and returns their coordinates."""
+        found: list[Any] = []
+        for name, value, shape, moves in self.request.walkers:
+            first = len(found)
+            for k in range(first, first + math.prod(shape)):
+                z = _state(column + k, Kind.REAL)
+                step = Table(self.graph.arrays - 1, (k + 1,), (None, 0)).at(k)
+                found.append(Rng().normal(z, step) if stepping and moves else z)
+            vars(self.model)[name] = value(from_elements(shape, found[first:]))
+        return found
+
     def _moves(self, tree: Tree) -> dict[str, tuple[list[Value], Any]]:
         """The next state and the log-weight, by each method that gives one."""
 
@@ -174,6 +200,15 @@ class _Tracer:
         if hasattr(self.model, "proposal") and self.request.purpose != "simulate":
             moves["proposal"] = self.call("proposal", proposed)
         return moves
+
+    def _score(self, tree: Tree, moved: list[Value], new: list[Value]) -> Any:
+        if not hasattr(self.model, "log_transition"):
+            derived = density.derive(moved, new)
+            return None if derived is None else number(derived).node
+        self.given["new"] = tree.build(iter(new))
+        return self.call(
+            "log_transition", lambda x: self._log_density("log_transition's result", x)
+        )
 
     def _angles(self, tree: Tree) -> tuple[int, ...]:
         declared = getattr(self.model, "angles", ())
@@ -202,6 +237,8 @@ class _Tracer:
             seen, before = flatten("y_prev", self.given["y_prev"])
             self.given["y_prev"] = seen.build(_state(size + k, Kind.REAL) for k in range(seen.size))
 
+        walked = self._walk(size, stepping=True)
+
         # A state that starts as 0 may become a real number, so this goes on until the kinds settle.
         while True:
             state = [_state(d, kind) for d, kind in enumerate(kinds)]
@@ -214,8 +251,19 @@ class _Tracer:
         for name, (values, log_weight) in (moves | {"initial": (first, None)}).items():
             methods[name] = Method(dict(enumerate(map(_stored, values, kinds))), log_weight)
 
-        angles, extra = self._angles(tree), []
-        if purpose == "simulate":
+        angles, extra = self._angles(tree), self._walk(size, stepping=False)
+        for name in moves:
+            methods[name].writes |= {size + k: z.node for k, z in enumerate(walked)}
+        if purpose == "restart":
+            again = self.call("initial", lambda x: tree.flatten_like("the first state", x))
+            methods = {"transition": Method(dict(enumerate(map(_stored, again, kinds))))}
+        elif purpose == "score":
+            extra = [_state(size + d, kind) for d, kind in enumerate(kinds)]
+            score = self._score(tree, moves["transition"][0], extra)
+            methods, extra = (
+                ({}, []) if score is None else ({"transition": Method({0: score})}, extra)
+            )
+        elif purpose == "simulate":
             _, extra = self.call("observe", lambda y: flatten("the observation", y))
             if "y_prev" in self.uses:
                 if len(extra) != len(before):
@@ -231,7 +279,11 @@ class _Tracer:
             methods["log_likelihood"] = Method({}, likelihood)
         if self.request.expect is not None:
             _, extra = self.call("expect", lambda value: flatten("expect's result", value))
-        if self.request.inputs is not None and "u" not in self.uses and purpose != "simulate":
+        if (
+            self.request.inputs is not None
+            and "u" not in self.uses
+            and purpose in ("filter", "summarise")
+        ):
             raise ValueError("inputs is given, but none of the model's methods takes u")
         columns = Columns(size, angles if purpose == "summarise" else (), len(extra))
         if columns.total > _core.MAX_COMPONENTS:
@@ -245,7 +297,7 @@ class _Tracer:
         roots = [node for method in methods.values() for node in method.roots()]
         self.graph.check(*roots)
         ops = {node.op for node in reachable(*roots)}
-        counts = Kind.COUNT in kinds or not ops.isdisjoint(codegen.COUNT_SAMPLERS)
+        counts = Kind.COUNT in kinds or not ops.isdisjoint(COUNT_DRAWS)
         real = "float64" if counts else self.request.real
         constants = self.graph.constants
         code = codegen.write(methods, real, columns.total, self.graph.arrays + len(constants))
@@ -264,7 +316,7 @@ def _stored(value: Any, kind: Kind) -> Any:
 
 
 def trace(request: Request) -> Trace:
-    graph = Graph(_FIRST_FIELD + len(request.fields))
+    graph = Graph(_FIRST_FIELD + len(request.fields) + bool(request.walkers))
     token = ACTIVE.set(graph)
     try:
         return _Tracer(request, graph).run()

@@ -62,6 +62,7 @@ def compiled(request: Request) -> Compiled:
     arrays = (
         ("y_prev", 2 if "y_prev" in found.uses else 0),
         *((field.name, len(field.shape)) for field in request.fields),
+        *([("step_sizes", 1)] if request.walkers else []),
         *(("a table", constant.ndim) for constant in found.constants),
     )
     now = Compiled(found, _program(found.code, found.real, found.columns.total, arrays), guards, {})
