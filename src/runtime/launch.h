@@ -38,7 +38,7 @@ template <auto Kernel, class... Arguments>
 void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments) {
   [&]<class... Parameters>(void (*kernel)(Parameters...)) {
     // As the kernel's own types. Temporaries last until the launch returns.
-    const auto address = [](const auto& argument) -> const void* { return &argument; };
+    const auto address = [](const auto& argument) { return static_cast<const void*>(&argument); };
     launch(reinterpret_cast<const void*>(kernel), queue, grid,
            {address(static_cast<const Parameters&>(arguments))...});
   }(Kernel);

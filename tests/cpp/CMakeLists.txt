@@ -6,6 +6,7 @@ FetchContent_Declare(GTest
   FIND_PACKAGE_ARGS)
 FetchContent_MakeAvailable(GTest)
 
-add_executable(scifuse_tests test_plans.cpp test_simd.cpp)
+add_executable(scifuse_tests test_custom_model.cpp test_plans.cpp test_simd.cpp)
+target_include_directories(scifuse_tests PRIVATE "${PROJECT_SOURCE_DIR}/python")
 target_link_libraries(scifuse_tests PRIVATE scifuse openblas GTest::gtest_main)
 add_test(NAME scifuse_tests COMMAND scifuse_tests)
