@@ -1,5 +1,6 @@
 """PMMH finds the exact posterior, and IF2 the exact maximum."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -167,11 +168,15 @@ class Level:
     noise: float
     first: float
 
+    @functools.cached_property
+    def step(self):
+        return np.sqrt(self.level)
+
     def initial(self, rng):
-        return rng.normal(self.first, 10)
+        return rng.normal(self.first, 10) + 0 * self.step
 
     def transition(self, x, rng):
-        return rng.normal(x, np.sqrt(self.level))
+        return rng.normal(x, self.step)
 
     def log_likelihood(self, y, x):
         return smc.logpdf.normal(y, x, np.sqrt(self.noise))

@@ -10,8 +10,8 @@ from scifuse._adapters import first_tensor, library_of
 from scifuse.smc._backend import Backend, fetch
 from scifuse.smc._inputs import REALS, Input
 from scifuse.smc._model import parameters_of
-from scifuse.smc._trace.methods import Request, Walker
 from scifuse.smc._trace.programs import compiled
+from scifuse.smc._trace.request import Request, Walker
 
 Shape = tuple[int, ...]
 

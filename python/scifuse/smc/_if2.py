@@ -20,7 +20,7 @@ from scifuse.smc._linear_gaussian import LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._resample import resample
 from scifuse.smc._run import DEFAULTS, TracedRun, equally_weighted
-from scifuse.smc._trace.methods import Walker
+from scifuse.smc._trace.request import Walker
 from scifuse.smc._unknowns import Unknowns, at_least, check_options, on_host, seed_of
 
 

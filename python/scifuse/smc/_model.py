@@ -11,7 +11,7 @@ from scifuse._adapters import first_tensor, uncompiled
 from scifuse._adapters import numpy as numpy_adapter
 from scifuse.smc._inputs import Input, read
 from scifuse.smc._trace.graph import Kind
-from scifuse.smc._trace.methods import Field
+from scifuse.smc._trace.request import Field
 
 Vector: TypeAlias = Annotated[Any, "scifuse", 1]
 Matrix: TypeAlias = Annotated[Any, "scifuse", 2]

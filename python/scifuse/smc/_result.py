@@ -46,7 +46,7 @@ class FilterResult:
     history: History | None
     t: int  # the number of observations so far, and so the time of the next
 
-    # Of an @smc.model: the core's columns (_trace.methods.Columns), the components that are angles,
+    # Of an @smc.model: the core's columns (_trace.request.Columns), the components that are angles,
     # the size of an observation, and the last one if the model takes it.
     _columns: tuple[int, tuple[int, ...], int] | None = None
     _angles: tuple[int, ...] = ()

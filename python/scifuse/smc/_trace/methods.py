@@ -1,10 +1,9 @@
 """Calls a model's methods on symbolic values, and writes what they do as code."""
 
-import dataclasses
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from scifuse.smc._trace import codegen, density, errors
 from scifuse.smc._trace.codegen import Method
 from scifuse.smc._trace.graph import ACTIVE, COUNT_DRAWS, Graph, Kind, TraceError, reachable
 from scifuse.smc._trace.loops import as_stored
+from scifuse.smc._trace.request import Columns, Request, Trace
 from scifuse.smc._trace.rng import Rng
 from scifuse.smc._trace.trees import Tree, flatten
 from scifuse.smc._trace.ufuncs import number, unless_invalid
@@ -33,65 +33,10 @@ _ARGUMENTS = {
 _RESERVED = frozenset(("x", "y", "t", "rng", "u", "y_prev"))
 
 
-class Field(NamedTuple):
-    name: str
-    kind: Kind
-    shape: Shape  # of its own axes
-
-
-class Walker(NamedTuple):
-    """A parameter that is a function of coordinates in each particle, for iterated filtering."""
-
-    name: str
-    value: Callable[[Any], Any]
-    shape: Shape  # of the coordinates
-    moves: bool  # at each transition
-
-
-class Request(NamedTuple):
-    """All that a trace depends on, but for what the model's code reads."""
-
-    cls: type
-    fields: tuple[Field, ...]
-    settings: tuple[tuple[str, Any], ...]  # the fields that are not data
-    real: str
-    observation: Shape
-    inputs: Shape | None
-    # "filter", "summarise" or "simulate"; "restart", whose step draws the first state; or "score",
-    # whose step writes the density of moving to the state in the extra columns, if there is one.
-    purpose: str
-    expect: Callable[..., Any] | None = None
-    walkers: tuple[Walker, ...] = ()  # their step sizes are the array after the fields
-
-
-class Columns(NamedTuple):
-    """The state, each angle's cosine and sine, and then `extra` values that the purpose needs."""
-
-    size: int
-    angles: tuple[int, ...]
-    extra: int
-
-    @property
-    def total(self) -> int:
-        return self.size + 2 * len(self.angles) + self.extra
-
-
-@dataclasses.dataclass(frozen=True)
-class Trace:
-    code: codegen.Code
-    real: str
-    columns: Columns
-    angles: tuple[int, ...]
-    constants: list[Any]
-    uses: frozenset[str]  # of t and y_prev
-
-    def equals(self, other: "Trace") -> bool:
-        pairs = zip(self.constants, other.constants, strict=True)
-        same = (self.code, self.columns, self.angles) == (other.code, other.columns, other.angles)
-        return same and all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
-
-
 class _Tracer:
+    tree: Tree  # of the state
+    kinds: list[Kind]  # of its components
+
     def __init__(self, request: Request, graph: Graph) -> None:
         self.request, self.graph = request, graph
         self.uses: set[str] = set()
@@ -103,6 +48,7 @@ class _Tracer:
                 if shape
                 else make("scalar", kind, offset_of(array), detail=array)
             )
+        self._fields = frozenset(vars(self.model))
         self.given = {
             "t": make("time", Kind.COUNT, timed=True),
             "rng": Rng(),
@@ -171,47 +117,40 @@ class _Tracer:
             )
         return number(values[0]).node
 
-    def _walk(self, column: int, stepping: bool) -> list[Value]:
+    def _walk(self, stepping: bool) -> list[Value]:
         """Gives the model the walkers' values, and returns their coordinates."""
+        for cached in vars(self.model).keys() - self._fields:  # from the values before
+            del vars(self.model)[cached]
         found: list[Any] = []
         for name, value, shape, moves in self.request.walkers:
             first = len(found)
             for k in range(first, first + math.prod(shape)):
-                z = _state(column + k, Kind.REAL)
+                z = _state(self.tree.size + k, Kind.REAL)
                 step = Table(self.graph.arrays - 1, (k + 1,), (None, 0)).at(k)
                 found.append(Rng().normal(z, step) if stepping and moves else z)
             vars(self.model)[name] = value(from_elements(shape, found[first:]))
         return found
 
-    def _moves(self, tree: Tree) -> dict[str, tuple[list[Value], Any]]:
+    def _moves(self) -> dict[str, tuple[list[Value], Any]]:
         """The next state and the log-weight, by each method that gives one."""
 
         def proposed(result: Any) -> tuple[list[Value], Any]:
             if not (isinstance(result, tuple) and len(result) == 2) or hasattr(result, "_fields"):
                 raise TraceError("proposal must return (state, log transition - log proposal)")
-            state = tree.flatten_like("the proposed state", result[0])
+            state = self.tree.flatten_like("the proposed state", result[0])
             return state, self._log_density("the proposal's log-weight", result[1])
 
         moves = {
             "transition": self.call(
-                "transition", lambda x: (tree.flatten_like("the next state", x), None)
+                "transition", lambda x: (self.tree.flatten_like("the next state", x), None)
             )
         }
         if hasattr(self.model, "proposal") and self.request.purpose != "simulate":
             moves["proposal"] = self.call("proposal", proposed)
         return moves
 
-    def _score(self, tree: Tree, moved: list[Value], new: list[Value]) -> Any:
-        if not hasattr(self.model, "log_transition"):
-            derived = density.derive(moved, new)
-            return None if derived is None else number(derived).node
-        self.given["new"] = tree.build(iter(new))
-        return self.call(
-            "log_transition", lambda x: self._log_density("log_transition's result", x)
-        )
-
-    def _angles(self, tree: Tree) -> tuple[int, ...]:
-        declared = getattr(self.model, "angles", ())
+    def _angles(self) -> tuple[int, ...]:
+        tree, declared = self.tree, getattr(self.model, "angles", ())
         found: list[int] = []
         for angle in [declared] if isinstance(declared, str | int) else declared:
             if isinstance(angle, int) and 0 <= angle < tree.size:
@@ -226,70 +165,99 @@ class _Tracer:
                 )
         return tuple(sorted(set(found)))
 
-    def run(self) -> Trace:
-        purpose = self.request.purpose
-        tree, first = self.call("initial", lambda state: flatten("the first state", state))
-        size, kinds = tree.size, [value.kind for value in first]
-        if not 0 < size <= _core.MAX_COMPONENTS:
-            raise TraceError(f"the state has {size} values; expected 1 to {_core.MAX_COMPONENTS}")
-        methods = {"initial": Method()}
-        if purpose == "simulate":  # the last simulated observation follows the state
-            seen, before = flatten("y_prev", self.given["y_prev"])
-            self.given["y_prev"] = seen.build(_state(size + k, Kind.REAL) for k in range(seen.size))
-
-        walked = self._walk(size, stepping=True)
-
-        # A state that starts as 0 may become a real number, so this goes on until the kinds settle.
+    def _settle(self, first: list[Value]) -> dict[str, tuple[list[Value], Any]]:
+        """A state that starts as 0 may become real, so this repeats until no kind grows."""
+        self.kinds = [value.kind for value in first]
         while True:
-            state = [_state(d, kind) for d, kind in enumerate(kinds)]
-            self.given["x"] = tree.build(iter(state))
-            moves = self._moves(tree)
-            wider = [max(kinds[d], *(x[d].kind for x, _ in moves.values())) for d in range(size)]
-            if wider == kinds:
-                break
-            kinds = wider
-        for name, (values, log_weight) in (moves | {"initial": (first, None)}).items():
-            methods[name] = Method(dict(enumerate(map(_stored, values, kinds))), log_weight)
+            self.given["x"] = self.tree.build(iter(self._columns(0)))
+            moves = self._moves()
+            wider = [
+                max(kind, *(x[d].kind for x, _ in moves.values()))
+                for d, kind in enumerate(self.kinds)
+            ]
+            if wider == self.kinds:
+                return moves
+            self.kinds = wider
 
-        angles, extra = self._angles(tree), self._walk(size, stepping=False)
-        for name in moves:
-            methods[name].writes |= {size + k: z.node for k, z in enumerate(walked)}
-        if purpose == "restart":
-            again = self.call("initial", lambda x: tree.flatten_like("the first state", x))
-            methods = {"transition": Method(dict(enumerate(map(_stored, again, kinds))))}
-        elif purpose == "score":
-            extra = [_state(size + d, kind) for d, kind in enumerate(kinds)]
-            score = self._score(tree, moves["transition"][0], extra)
-            methods, extra = (
-                ({}, []) if score is None else ({"transition": Method({0: score})}, extra)
-            )
-        elif purpose == "simulate":
-            _, extra = self.call("observe", lambda y: flatten("the observation", y))
-            if "y_prev" in self.uses:
-                if len(extra) != len(before):
-                    raise ValueError(
-                        f"y_prev has {len(before)} values, but observe gives {len(extra)}; "
-                        "pass y_prev="
-                    )
-                methods["initial"].writes |= {size + k: y.node for k, y in enumerate(before)}
-        else:
-            likelihood = self.call(
-                "log_likelihood", lambda x: self._log_density("log_likelihood's result", x)
-            )
-            methods["log_likelihood"] = Method({}, likelihood)
+    def _columns(self, first: int) -> list[Value]:
+        return [_state(first + d, kind) for d, kind in enumerate(self.kinds)]
+
+    def _writing(self, state: list[Value], log_weight: Any = None) -> Method:
+        return Method(dict(enumerate(map(_stored, state, self.kinds))), log_weight)
+
+    # Each of the next four gives its purpose's methods, and the values of its extra columns.
+
+    def _to_filter(self, first: list[Value]) -> tuple[dict[str, Method], list[Value]]:
+        walked = self._walk(stepping=True)
+        methods = {name: self._writing(*move) for name, move in self._settle(first).items()}
+        for method in methods.values():
+            method.writes |= {self.tree.size + k: z.node for k, z in enumerate(walked)}
+        extra = self._walk(stepping=False)
+        likelihood = self.call(
+            "log_likelihood", lambda x: self._log_density("log_likelihood's result", x)
+        )
+        methods |= {"initial": self._writing(first), "log_likelihood": Method({}, likelihood)}
         if self.request.expect is not None:
             _, extra = self.call("expect", lambda value: flatten("expect's result", value))
-        if (
-            self.request.inputs is not None
-            and "u" not in self.uses
-            and purpose in ("filter", "summarise")
-        ):
+        if self.request.inputs is not None and "u" not in self.uses:
             raise ValueError("inputs is given, but none of the model's methods takes u")
+        return methods, extra
+
+    def _to_simulate(self, first: list[Value]) -> tuple[dict[str, Method], list[Value]]:
+        size, (seen, before) = self.tree.size, flatten("y_prev", self.given["y_prev"])
+        self.given["y_prev"] = seen.build(_state(size + k, Kind.REAL) for k in range(seen.size))
+        methods = {
+            "transition": self._writing(*self._settle(first)["transition"]),
+            "initial": self._writing(first),
+        }
+        _, observed = self.call("observe", lambda y: flatten("the observation", y))
+        if "y_prev" in self.uses:
+            if len(observed) != len(before):
+                raise ValueError(
+                    f"y_prev has {len(before)} values, but observe gives {len(observed)}; "
+                    "pass y_prev="
+                )
+            methods["initial"].writes |= {size + k: y.node for k, y in enumerate(before)}
+        return methods, observed
+
+    def _to_restart(self, first: list[Value]) -> tuple[dict[str, Method], list[Value]]:
+        coordinates = self._walk(stepping=False)
+        self._settle(first)
+        again = self.call("initial", lambda x: self.tree.flatten_like("the first state", x))
+        return {"transition": self._writing(again)}, coordinates
+
+    def _to_score(self, first: list[Value]) -> tuple[dict[str, Method], list[Value]]:
+        moved, _ = self._settle(first)["transition"]
+        new = self._columns(self.tree.size)
+        if hasattr(self.model, "log_transition"):
+            self.given["new"] = self.tree.build(iter(new))
+            score = self.call(
+                "log_transition", lambda x: self._log_density("log_transition's result", x)
+            )
+        elif (derived := density.derive(moved, new)) is not None:
+            score = number(derived).node
+        else:
+            return {}, []
+        return {"transition": Method({0: score})}, new
+
+    def run(self) -> Trace:
+        self.tree, first = self.call("initial", lambda state: flatten("the first state", state))
+        size, purpose = self.tree.size, self.request.purpose
+        if not 0 < size <= _core.MAX_COMPONENTS:
+            raise TraceError(f"the state has {size} values; expected 1 to {_core.MAX_COMPONENTS}")
+        special = {
+            "simulate": self._to_simulate,
+            "restart": self._to_restart,
+            "score": self._to_score,
+        }
+        methods, extra = special.get(purpose, self._to_filter)(first)
+
+        angles, state = self._angles(), self._columns(0)
         columns = Columns(size, angles if purpose == "summarise" else (), len(extra))
         if columns.total > _core.MAX_COMPONENTS:
             raise ValueError(
-                f"the state, with its angles, expectations or simulated observation, has "
-                f"{columns.total} values; expected at most {_core.MAX_COMPONENTS}"
+                f"the state, with what this call adds to it, has {columns.total} values; "
+                f"expected at most {_core.MAX_COMPONENTS}"
             )
         reported = [*(f(state[d]) for d in columns.angles for f in (np.cos, np.sin)), *extra]
         methods["report"] = Method({size + k: number(x).node for k, x in enumerate(reported)})
@@ -297,7 +265,7 @@ class _Tracer:
         roots = [node for method in methods.values() for node in method.roots()]
         self.graph.check(*roots)
         ops = {node.op for node in reachable(*roots)}
-        counts = Kind.COUNT in kinds or not ops.isdisjoint(COUNT_DRAWS)
+        counts = Kind.COUNT in self.kinds or not ops.isdisjoint(COUNT_DRAWS)
         real = "float64" if counts else self.request.real
         constants = self.graph.constants
         code = codegen.write(methods, real, columns.total, self.graph.arrays + len(constants))

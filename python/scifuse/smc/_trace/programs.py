@@ -9,7 +9,8 @@ from scifuse.smc._trace.codegen import Code
 from scifuse.smc._trace.compiler import Compiler
 from scifuse.smc._trace.graph import TraceError
 from scifuse.smc._trace.guards import Guards
-from scifuse.smc._trace.methods import Request, Trace, trace
+from scifuse.smc._trace.methods import trace
+from scifuse.smc._trace.request import Request, Trace
 
 
 @dataclasses.dataclass(frozen=True)
