@@ -140,11 +140,14 @@ def _levels(quantiles: Any) -> list[float]:
     return levels
 
 
+def progress_bar(
+    length: int, unit: str, wanted: bool
+) -> contextlib.AbstractContextManager[Callable[[int], Any] | None]:
+    return _bar(length, unit) if wanted else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def progress_bar(length: int, unit: str, wanted: bool) -> Iterator[Callable[[int], Any] | None]:
-    if not wanted:
-        yield None
-        return
+def _bar(length: int, unit: str) -> Iterator[Callable[[int], Any]]:
     from tqdm.auto import tqdm
 
     with tqdm(total=length, unit=unit) as bar:
