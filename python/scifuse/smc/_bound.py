@@ -12,8 +12,7 @@ from scifuse.smc._inputs import REALS, Input
 from scifuse.smc._model import parameters_of
 from scifuse.smc._trace.programs import compiled
 from scifuse.smc._trace.request import Request, Walker
-
-Shape = tuple[int, ...]
+from scifuse.smc._trace.values import Shape
 
 
 class Walk(NamedTuple):

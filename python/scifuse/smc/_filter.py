@@ -13,7 +13,7 @@ from scifuse.smc._backend import fetch
 from scifuse.smc._inputs import Input, integer, read
 from scifuse.smc._linear_gaussian import LinearGaussian
 from scifuse.smc._result import OUTPUTS, FilterResult, History
-from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun
+from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun, inherited_from
 
 # Covariances and quantiles see about this many numbers of the history at a time.
 _PIECE = 1 << 22
@@ -70,8 +70,7 @@ def filter(
         progress: Shows a progress bar. It needs tqdm.
         first_filter, common_noise, device, dtype: As for `step`.
     """
-    if start is not None and not isinstance(start, FilterResult):
-        raise TypeError(f"start is a {type(start).__name__}; expected the result of smc.filter")
+    inherited = inherited_from(start)
     given = (
         key,
         scheme,
@@ -83,7 +82,6 @@ def filter(
         device,
         dtype,
     )
-    inherited = DEFAULTS if start is None else start._settings
     settings: dict[str, Any] = {
         name: inherited[name] if value is None else value
         for name, value in zip(DEFAULTS, given, strict=True)

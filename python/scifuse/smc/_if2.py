@@ -15,13 +15,13 @@ import numpy as np
 from scifuse._adapters import type_name, uncompiled
 from scifuse.smc._bound import Walk
 from scifuse.smc._filter import filter, progress_bar
-from scifuse.smc._inputs import Input, read
+from scifuse.smc._inputs import Input, at_least, read
 from scifuse.smc._linear_gaussian import LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._resample import resample
 from scifuse.smc._run import DEFAULTS, TracedRun, equally_weighted
 from scifuse.smc._trace.request import Walker
-from scifuse.smc._unknowns import Unknowns, at_least, check_options, on_host, seed_of
+from scifuse.smc._unknowns import Unknowns, check_options, on_host, seed_of
 
 
 class If2Result(NamedTuple):

@@ -70,6 +70,12 @@ def integer(name: str, value: Any, end: int = 2**63) -> int:
     return int(value)
 
 
+def at_least(name: str, value: Any, least: int) -> int:
+    if (count := integer(name, value)) < least:
+        raise ValueError(f"{name} is {count}; expected at least {least}")
+    return count
+
+
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} is {value!r}; expected a name")

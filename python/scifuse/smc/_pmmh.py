@@ -11,10 +11,10 @@ import numpy as np
 
 from scifuse._adapters import type_name, uncompiled
 from scifuse.smc._filter import filter, progress_bar
+from scifuse.smc._inputs import at_least
 from scifuse.smc._transforms import Interval
 from scifuse.smc._unknowns import (
     Unknowns,
-    at_least,
     check_options,
     on_host,
     seed_of,

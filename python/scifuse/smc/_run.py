@@ -9,11 +9,12 @@ import numpy as np
 
 from scifuse._adapters import library_of
 from scifuse.smc._backend import Backend, choose, fetch
-from scifuse.smc._bound import Bound, Shape, Walk, joined
+from scifuse.smc._bound import Bound, Walk, joined
 from scifuse.smc._inputs import Input, integer, read, text
 from scifuse.smc._linear_gaussian import NAMES, LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._result import OUTPUTS, FilterResult
+from scifuse.smc._trace.values import Shape
 
 # The options that a continued run inherits.
 DEFAULTS: dict[str, Any] = {
@@ -27,6 +28,12 @@ DEFAULTS: dict[str, Any] = {
     "device": None,
     "dtype": None,
 }
+
+
+def inherited_from(start: FilterResult | None) -> dict[str, Any]:
+    if start is not None and not isinstance(start, FilterResult):
+        raise TypeError(f"start is a {type(start).__name__}; expected the result of smc.filter")
+    return DEFAULTS if start is None else start._settings
 
 
 class Run:

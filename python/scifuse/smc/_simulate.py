@@ -7,10 +7,10 @@ import numpy as np
 
 from scifuse._adapters import library_of, uncompiled
 from scifuse.smc._bound import joined
-from scifuse.smc._inputs import Input, integer, read
+from scifuse.smc._inputs import Input, at_least, read
 from scifuse.smc._linear_gaussian import RANKS, LinearGaussian
 from scifuse.smc._result import FilterResult
-from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun, equally_weighted
+from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun, equally_weighted, inherited_from
 
 # Other keys give unrelated streams. With the caller's own, a filter that was given the same key
 # would have the true path among its particles.
@@ -47,12 +47,9 @@ def simulate(
         inputs: `[..., length, U]`, or `[length]`.
         key, y_prev, device, dtype: As for `filter`.
     """
-    if start is not None and not isinstance(start, FilterResult):
-        raise TypeError(f"start is a {type(start).__name__}; expected the result of smc.filter")
-    paths = 1 if num_paths is None else integer("num_paths", num_paths)
-    if (length := integer("length", length)) < 0 or paths < 1:
-        raise ValueError(f"length is {length} and num_paths {paths}; expected at least 0 and 1")
-    inherited = DEFAULTS if start is None else start._settings
+    inherited = inherited_from(start)
+    length = at_least("length", length, 0)
+    paths = 1 if num_paths is None else at_least("num_paths", num_paths, 1)
     settings = DEFAULTS | {"key": key, "ess_threshold": 0, "keep": "history"}
     settings["device"] = inherited["device"] if device is None else device
     settings["dtype"] = inherited["dtype"] if dtype is None else dtype
@@ -113,7 +110,7 @@ def _observe(run: Run, states: Any, t: int) -> Any:
     nothing = run.series._replace(array=np.broadcast_to(math.nan, (*batch, length, size)))
     noise = BuiltInRun(white, run.settings, nothing, None, states)
     noise.key = _other_key(run, _NOISE_KEY)
-    earlier = _beginning(noise, np.zeros((paths, size)))
+    earlier = equally_weighted(read("noise", np.zeros((paths, size))))
     z = noise(nothing, None, earlier, t, "history")._raw("all_particles")
 
     def over_time(name: str) -> Any:

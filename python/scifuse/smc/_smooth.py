@@ -14,12 +14,12 @@ from scifuse._adapters import library_of, uncompiled
 from scifuse.smc import _statistics
 from scifuse.smc._bound import joined
 from scifuse.smc._filter import filter
-from scifuse.smc._inputs import Input, read
+from scifuse.smc._inputs import Input, at_least, read
 from scifuse.smc._linear_gaussian import LinearGaussian
 from scifuse.smc._resample import resample
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import BuiltInRun, TracedRun, equally_weighted
-from scifuse.smc._unknowns import at_least, check_options, seed_of
+from scifuse.smc._unknowns import check_options, seed_of
 
 # More tries make paths less alike where transitions are narrow, at a cost in proportion.
 _TRIES = 3

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scifuse._adapters import first_tensor
-from scifuse.smc._inputs import integer, read, split_key
+from scifuse.smc._inputs import read, split_key
 from scifuse.smc._linear_gaussian import COVARIANCES, RANKS, LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._trace.graph import Kind
@@ -34,12 +34,6 @@ def seed_of(key: Any) -> int:
         return int(np.random.randint(2**63))
     array, number = split_key(key)
     return (number if array is None else int(array)) % 2**64
-
-
-def at_least(name: str, value: Any, least: int) -> int:
-    if (count := integer(name, value)) < least:
-        raise ValueError(f"{name} is {count}; expected at least {least}")
-    return count
 
 
 def check_options(options: Mapping[str, Any]) -> None:

@@ -29,6 +29,10 @@ def _log_density(op: str, value: Any, *parameters: Any) -> Any:
     return laws[op](value, *parameters)
 
 
+def _draws_of(root: Node) -> list[Node]:
+    return [node for node in reachable(root) if node.op in DRAWS]
+
+
 class _Solver:
     def __init__(self) -> None:
         self.solved: dict[Node, Value] = {}
@@ -36,15 +40,12 @@ class _Solver:
     def known(self, root: Node) -> Value:
         """With each draw replaced by its solution."""
         for node in sorted(reachable(root) - self.solved.keys(), key=lambda node: node.order):
-            if node.op in DRAWS or (node.loops and not self._is_plain(node)):
+            if node.op in DRAWS or (node.loops and _draws_of(node)):
                 raise _UnsolvableError
             args = [self.solved.get(arg, Value(arg)) for arg in node.args]
             if any(new.node is not old for new, old in zip(args, node.args, strict=True)):
                 self.solved[node] = make(node.op, node.kind, *args, detail=node.detail)
         return self.solved.get(root, Value(root))
-
-    def _is_plain(self, node: Node) -> bool:
-        return not any(own.op in DRAWS for own in reachable(node))
 
     def solve(self, node: Node, draw: Node, target: Any) -> Any:
         """Finds the draw at which `node` equals `target`, and returns the log-density of that."""
@@ -89,7 +90,7 @@ def derive(moved: list[Value], new: list[Value]) -> Any:
     """The log-density with which `moved` equals `new`, or None."""
     last: dict[Node, int] = {}
     for d, value in enumerate(moved):
-        draws = [node for node in reachable(value.node) if node.op in DRAWS]
+        draws = _draws_of(value.node)
         if not draws or any(node.loops for node in draws):
             return None
         last[max(draws, key=lambda node: node.order)] = d
