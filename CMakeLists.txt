@@ -77,20 +77,7 @@ if(SCIFUSE_CUDA)
   target_link_libraries(scifuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()
 
-nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  python/ext/module.cpp python/ext/arrays.cpp python/ext/opm.cpp python/ext/smc.cpp
-  python/ext/pacing.cpp python/ext/program.cpp)
-target_link_libraries(_core PRIVATE scifuse)
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-set_target_properties(_core PROPERTIES INSTALL_RPATH
-  "$ORIGIN/lib;$ORIGIN/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib;${CUDAToolkit_LIBRARY_DIR}")
-install(TARGETS _core LIBRARY DESTINATION scifuse)
-install(FILES ${OPENBLAS_FILES} DESTINATION scifuse/lib)
-install(FILES ${OPENBLAS_LICENSE} DESTINATION scifuse/lib RENAME LICENSE.openblas)
-# Users' models are compiled against these.
-install(DIRECTORY include DESTINATION scifuse)
-install(DIRECTORY "${XSIMD_INCLUDE}/xsimd" DESTINATION scifuse/include)
-install(FILES ${XSIMD_LICENSE} DESTINATION scifuse/include/xsimd)
+include(cmake/Extension.cmake)
 
 if(SCIFUSE_TESTS)
   enable_testing()
