@@ -167,12 +167,6 @@ def test_a_long_run_answers_an_interrupt(device, length, count, size):
     assert time.monotonic() - start < 10
 
 
-def test_a_gradient_is_an_error(device):
-    result = run(model={"Q": torch.ones(1, 1, device=device, requires_grad=True)})
-    with pytest.raises(NotImplementedError, match="has no gradient"):
-        result.log_likelihood.backward()
-
-
 @pytest.mark.parametrize("count", [500, 9000])
 def test_graph_replays_draw_fresh_noise(cuda, count):
     y = torch.ones(5, device=cuda)

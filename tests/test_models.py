@@ -418,7 +418,7 @@ def test_batches_tensors_and_failure(device):
 
     learned = models.StochasticVolatility(rho=rho.requires_grad_())
     with pytest.raises(NotImplementedError, match="biased"):
-        smc.filter(learned, y, num_particles=300, key=0).log_likelihood.sum().backward()
+        smc.filter(learned, y, num_particles=300, key=0).mean.sum().backward()
 
 
 def test_cuda_graph(cuda):

@@ -78,19 +78,29 @@ SCIFUSE_SHARED V ndtri(V p) {
   return where(p > V(0.5), -z, z);
 }
 
-// exp(-|x|) times the modified Bessel function of order 0: its power series, or the asymptotic one.
-template <class V>
-SCIFUSE_SHARED V i0e(V given) {
+// exp(-|x|) times the modified Bessel function of |x|: its power series, or the asymptotic one.
+template <int Order, class V>
+SCIFUSE_INLINE V scaled_bessel(V given) {
   const V x = fn::fabs(given);
   const Mask<V> small = x < V(20);
   const V factor = where(small, V(0.25) * x * x, V(0.125) / x);
   V sum(1);
   SCIFUSE_NO_UNROLL
   for (int k = 36; k > 0; --k) {
-    const V ratio = where(small, V(1) / V(k * k), V((2 * k - 1) * (2 * k - 1)) / V(k));
-    sum = fn::fma(sum, factor * ratio, V(1));
+    const V far = V((2 * k - 1) * (2 * k - 1) - 4 * Order) / V(k);
+    sum = fn::fma(sum, factor * where(small, V(1) / V(k * (k + Order)), far), V(1));
   }
-  return sum * where(small, fn::exp(-x), V(0.3989422804014327) / fn::sqrt(x));
+  const V near = Order == 0 ? fn::exp(-x) : V(0.5) * x * fn::exp(-x);
+  return sum * where(small, near, V(0.3989422804014327) / fn::sqrt(x));
+}
+
+template <class V>
+SCIFUSE_SHARED V i0e(V x) {
+  return scaled_bessel<0>(x);
+}
+template <class V>
+SCIFUSE_SHARED V i1e(V x) {
+  return scaled_bessel<1>(x);
 }
 
 }  // namespace scifuse::smc::fn

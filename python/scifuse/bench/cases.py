@@ -1,10 +1,11 @@
 """What is measured, and the ratio to the fastest baseline that each case aims for."""
 
+from scifuse.bench.inference_cases import GRADIENTS, GradientCase, PmmhCase
 from scifuse.bench.model_cases import MODELS, ModelCase
 from scifuse.bench.opm_cases import OpmCase
 from scifuse.bench.smc_cases import SeriesCase, StepCase
 
-Case = StepCase | SeriesCase | ModelCase | OpmCase
+Case = StepCase | SeriesCase | ModelCase | GradientCase | PmmhCase | OpmCase
 
 _GENERAL: dict[str, float | None] = {"general path": 1}
 
@@ -20,6 +21,9 @@ CASES: list[Case] = [
     SeriesCase("cuda", 256, 16_384, 100, 10),
     SeriesCase("cuda", 1, 4_194_304, 100, 7),
     *(ModelCase("cuda", model, 1024, 4096, 100, 10) for model in MODELS),
+    *(GradientCase("cuda", model, 16, 1024, 1000) for model in GRADIENTS),
+    *(GradientCase("cuda", model, 1024, 4096, 100) for model in GRADIENTS),
+    PmmhCase("cuda", 1024, 500),
     OpmCase("cuda", "wall", (8, 32, 64, 64), 8, "float32", batch=2),
     OpmCase("cuda", "graph", (8, 32, 64, 64), 6, "float32", batch=2),
     OpmCase("cuda", "graph", (1, 768, 64, 128), 12),
@@ -40,6 +44,9 @@ CASES: list[Case] = [
     SeriesCase("cpu", 1, 1_048_576, 20, 20),
     *(ModelCase("cpu", model, 16, 1024, 100, 15) for model in MODELS),
     *(ModelCase("cpu", model, 1, 1_048_576, 20, 15) for model in MODELS),
+    *(GradientCase("cpu", model, 16, 1024, 1000) for model in GRADIENTS),
+    *(GradientCase("cpu", model, 1, 262_144, 100) for model in GRADIENTS),
+    PmmhCase("cpu", 32, 20),
     OpmCase("cpu", "wall", (8, 32, 64, 64), 4, "float32", batch=2),
     OpmCase("cpu", "wall", (1, 256, 64, 128), 15, "float32"),
     OpmCase("cpu", "wall", (128, 256, 256, 128), 2, "float32"),

@@ -21,7 +21,7 @@ def _wait_for_torch(result: Any) -> None:
 @dataclasses.dataclass
 class Candidate:
     call: Callable[[], Any]
-    repeats: int = 1  # how many times one call does the work
+    repeats: float = 1  # how many times one call does the work
     wait: Callable[[Any], Any] = _wait_for_torch
     peak_bytes: int | None = None
     holds: Any = None  # what must stay alive

@@ -1,10 +1,12 @@
 """The series with the `particles` package, whose own linear-Gaussian model is slower than this."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 import particles
+from particles import distributions, mcmc
 
 from scifuse.bench.plain_models import Plain
 from scifuse.bench.timing import Candidate
@@ -65,3 +67,38 @@ def own_series(model: Plain, y: Any, count: int) -> Candidate:
             particles.SMC(_Own(model, own), count, ESSrmin=1, collect="off").run()
 
     return Candidate(run, y.shape[1])
+
+
+class _LocalLevel(particles.FeynmanKac):  # type: ignore[misc]
+    def __init__(self, ssm: dict[str, float], data: Any) -> None:
+        self.level, self.noise, self.y, self.T = ssm["level"], ssm["noise"], data, len(data)
+        self.rng = np.random.default_rng(np.random.randint(2**63))
+
+    def M0(self, count: int) -> Any:
+        return self.rng.normal(1000, 100_000**0.5, count)
+
+    def M(self, t: int, x: Any) -> Any:
+        return x + math.exp(self.level) * self.rng.standard_normal(len(x))
+
+    def logG(self, t: int, previous: Any, x: Any) -> Any:
+        return (self.y[t] - x) ** 2 * (-0.5 * math.exp(-2 * self.noise)) - self.noise
+
+
+class _Prior(distributions.StructDist):  # type: ignore[misc]
+    def logpdf(self, theta: Any) -> float:
+        """Its sampler stores the result in a scalar, which NumPy no longer does for an array."""
+        return float(np.ravel(super().logpdf(theta))[0])
+
+
+def pmmh(y: Any, centre: list[float], spread: float, count: int, length: int) -> list[Any]:
+    """An adaptive chain of the logarithms of the local level's scales, under normal priors."""
+    np.random.seed(0)
+    own = dict(zip(("level", "noise"), centre, strict=True))
+    prior = _Prior({name: distributions.Normal(mean, spread) for name, mean in own.items()})
+    first = prior.rvs(1)
+    first[0] = tuple(own[name] for name in first.dtype.names)
+    sampler = mcmc.PMMH(
+        length, ssm_cls=dict, prior=prior, data=y, fk_cls=_LocalLevel, Nx=count, theta0=first
+    )
+    sampler.run()
+    return [sampler.chain.theta[name] for name in own]

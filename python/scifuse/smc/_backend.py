@@ -53,6 +53,9 @@ class Backend:
     def key(self, key: Any) -> tuple[Any, int]:
         return split_key(np.random.randint(2**63) if key is None else key)
 
+    def differentiate(self, result: Any, run: Any, *data: Any) -> None:
+        """Lets gradients pass from the likelihood. `data`: the observations, inputs and y_prev."""
+
     def is_capturing(self) -> bool:
         return False
 

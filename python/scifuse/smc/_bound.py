@@ -11,7 +11,7 @@ from scifuse.smc._backend import Backend, fetch
 from scifuse.smc._inputs import REALS, Input
 from scifuse.smc._model import parameters_of
 from scifuse.smc._trace.programs import compiled
-from scifuse.smc._trace.request import Request, Walker
+from scifuse.smc._trace.request import Gradient, Request, Walker
 from scifuse.smc._trace.values import Shape
 
 
@@ -31,7 +31,7 @@ class Bound:
         backend: Backend,
         observation: Shape,
         inputs: Shape | None,
-        purpose: str,
+        purpose: str | Gradient,
         expect: Callable[..., Any] | None = None,
         walk: Walk | None = None,
     ) -> None:

@@ -107,6 +107,8 @@ def filter(
             result = _with_statistics(run, series, controls, earlier, t, bool(covariance), levels)
         else:
             result = run(series, controls, earlier, t, settings["keep"])
+    if start is None:
+        run.backend.differentiate(result, run, observations, inputs, y_prev)
     if run.backend.is_capturing():  # so that each replay of the graph refreshes them
         _ = result.log_weights, result.history, result.mean, result.variance
     return result

@@ -13,6 +13,10 @@ Gradients = tuple[Tensor | None, ...]
 # Places among the step's arguments.
 _PARTICLES, _INPUTS, _A, _Q, _B, _STATE_OFFSET, _PREDICT = 0, 3, 4, 6, 8, 9, 20
 _BIASED = "has no gradient: differentiating through resampling is biased"
+_ONLY = (
+    f"this {_BIASED}. Only log_likelihood has one, by the model's parameters, from an smc.filter "
+    "without start="
+)
 
 
 def _add_up_offspring(gradient: Tensor, ancestors: Tensor) -> Tensor:
@@ -98,9 +102,9 @@ class Refusing(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        raise NotImplementedError(f"an @smc.model {_BIASED}")
+        raise NotImplementedError(_ONLY)
 
 
 def filter(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
     given = next((gradient for gradient in gradients if gradient is not None), None)
-    return refuse_gradients(ctx, given, f"smc.filter {_BIASED}")
+    return refuse_gradients(ctx, given, _ONLY)

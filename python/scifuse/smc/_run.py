@@ -14,6 +14,7 @@ from scifuse.smc._inputs import Input, integer, read, text
 from scifuse.smc._linear_gaussian import NAMES, LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._result import OUTPUTS, FilterResult
+from scifuse.smc._trace.request import Gradient
 from scifuse.smc._trace.values import Shape
 
 # The options that a continued run inherits.
@@ -145,7 +146,7 @@ class TracedRun(Run):
         start: FilterResult | None = None,
         y_prev: Any = None,
         expect: Any = None,
-        purpose: str | None = None,
+        purpose: str | Gradient | None = None,
         walk: Walk | None = None,
     ) -> None:
         own = parameters_of(model)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scifuse._adapters import torch as torch_adapter
-from scifuse.smc import _operators
+from scifuse.smc import _operators, _scored
 from scifuse.smc._backend import Backend
 from scifuse.smc._inputs import Input, read, real_type, split_key
 from scifuse.smc._linear_gaussian import LinearGaussian
@@ -58,6 +58,10 @@ class TorchBackend(Backend):
     def key(self, key: Any) -> tuple[Any, int]:
         array, number = key_on(self.home, key)
         return (array if array is None or self.device is None else array.to(self.home)), number
+
+    def differentiate(self, result: Any, run: Any, *data: Any) -> None:
+        if result._outputs["log_likelihood"].requires_grad:
+            _scored.attach(result, run, data)
 
     def is_capturing(self) -> bool:
         return self.home.type == "cuda" and (

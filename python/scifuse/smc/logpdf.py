@@ -15,7 +15,7 @@ import numpy as np
 
 from scifuse.smc._evaluate import also_on_arrays
 from scifuse.smc._trace import indexing, parameters
-from scifuse.smc._trace.graph import Node, TraceError, reachable
+from scifuse.smc._trace.graph import Kind, Node, TraceError, reachable, seamless
 from scifuse.smc._trace.loops import loop
 from scifuse.smc._trace.ufuncs import call, number, unless_invalid, where
 from scifuse.smc._trace.values import Table, Value, elementwise, scalar
@@ -62,13 +62,24 @@ def _is_missing(y: Value) -> Any:
 
 
 def _each(density: Callable[..., Any], y: Any, *given: Any) -> Any:
+    @seamless()
     def one(y: Value, *own: Value) -> Value:
         return where(_is_missing(y), 0, density(number(y), *map(number, own)))
 
     return elementwise(one, y, *given)
 
 
+def _note_edges(outside: Node) -> None:
+    """A density is continuous but for the ends of its range."""
+    if outside.detail in ("<", "<=") and outside.graph.for_gradient:
+        outside.graph.note_jump(outside)
+    for part in outside.args:
+        if part.kind == Kind.TRUTH:
+            _note_edges(part)
+
+
 def _checked(valid: Any, outside: Any, value: Any) -> Any:
+    _note_edges(scalar(outside).node)
     return unless_invalid(valid, where(outside, -_INF, value))
 
 
@@ -282,6 +293,7 @@ def categorical(y: Any, p: Any) -> Any:
 
 
 @also_on_arrays(y=1, rates=1)
+@seamless()
 def euler_multinomial(y: Any, n: Any, rates: Any, dt: Any) -> Any:
     """A route whose count is missing is pooled with staying."""
     counts, own, n = parameters.vector("y", y), parameters.vector("rates", rates), number(n)

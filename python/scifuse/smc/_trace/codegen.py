@@ -47,10 +47,6 @@ def _turns_ahead(loop: Loop) -> int:
     return _FIRST_TURNS if known is None else known
 
 
-def _innermost(node: Node) -> Loop | None:
-    return max(node.loops, key=lambda loop: loop.depth, default=None)
-
-
 def _is_timed(node: Node) -> bool:
     return node.timed or any(loop.count.timed for loop in node.loops)
 
@@ -74,7 +70,7 @@ class _Shared:
 
     def find(self, node: Node, for_particles: bool) -> tuple[str, int] | None:
         """Its array and its place there, unless it must be computed within its loop."""
-        array, count, loop = "own" if for_particles else "wide", 1, _innermost(node)
+        array, count, loop = "own" if for_particles else "wide", 1, node.innermost()
         if (node, array) not in self.places:
             if loop is not None:
                 count = _turns_ahead(loop)
@@ -133,7 +129,7 @@ class _Writer:
         if node.op == "constant":
             text = _literal(node)
         elif place := self._place(node, for_particles):
-            loop = _innermost(node)
+            loop = node.innermost()
             text = f"s.{place[0]}[{place[1]}{f' + {self.name(loop)}' if loop else ''}]"
             if loop and _known_count(loop) is None:
                 text = f"t{place[1]}"
@@ -183,7 +179,7 @@ class _Writer:
             self.lines.append(f"{'bool' if is_truth else 'double'} {name} = {text};")
 
     def block(self, loop: Loop | None) -> None:
-        nodes = sorted((n for n in self._needed if _innermost(n) is loop), key=lambda n: n.order)
+        nodes = sorted((n for n in self._needed if n.innermost() is loop), key=lambda n: n.order)
         normals = [node for node in nodes if node.op == "normal"]
         written: set[Loop] = set()
         for node in nodes:
@@ -221,7 +217,7 @@ class _Writer:
         self._define(self.name(node), node, f"{group}[{rank % 4}][k]")
 
     def _fetch_turn(self, loop: Loop) -> None:
-        own = {node: at for (node, _), at in self._tabulated.items() if _innermost(node) is loop}
+        own = {node: at for (node, _), at in self._tabulated.items() if node.innermost() is loop}
         if not own:
             return
         late = _Writer(self.shared)
@@ -302,9 +298,9 @@ def _preparation(name: str, places: Sequence[tuple[tuple[Node, str], int]]) -> l
         f"static SCIFUSE_INLINE void {name}(const Params& p, const BatchShape& batch, "
         "const Occasion& now, Shared& s) {",
     ]
-    for loop in dict.fromkeys(_innermost(node) for (node, _), _ in places):
+    for loop in dict.fromkeys(node.innermost() for (node, _), _ in places):
         writer = _Writer(None)
-        own = [(node, array, at) for (node, array), at in places if _innermost(node) is loop]
+        own = [(node, array, at) for (node, array), at in places if node.innermost() is loop]
         for node, _, _ in own:
             writer.need(node, False)
         if loop is not None:

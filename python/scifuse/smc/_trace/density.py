@@ -52,7 +52,7 @@ class _Solver:
         stretch: Any = 0.0
         while node is not draw:
             inner = [k for k, arg in enumerate(node.args) if draw in reachable(arg)]
-            op = node.detail if node.op in ("infix", "call") else node.op
+            op = node.name
             if len(inner) != 1 or (draw.kind != Kind.REAL and op not in ("+", "-", "same")):
                 raise _UnsolvableError
             k = inner[0]
@@ -72,9 +72,8 @@ def _undo(op: str, k: int, target: Any, others: list[Any]) -> tuple[Any, Any]:
         return (target - others[1]) / others[0], others[0]
     inverses: dict[tuple[str, int], Callable[[], tuple[Any, Any]]] = {
         ("same", 0): lambda: (target, 1),
-        ("prefix", 0): lambda: (-target, 1),
         ("+", k): lambda: (target - others[0], 1),
-        ("-", 0): lambda: (target + others[0], 1),
+        ("-", 0): lambda: (target + others[0] if others else -target, 1),
         ("-", 1): lambda: (others[0] - target, 1),
         ("*", k): lambda: (target / others[0], others[0]),
         ("/", 0): lambda: (target * others[0], 1 / others[0]),

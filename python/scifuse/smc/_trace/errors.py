@@ -1,10 +1,9 @@
 """Says where a user's code could not be traced, and what to write."""
 
-import linecache
 import traceback
 from typing import Any
 
-from scifuse.smc._trace.graph import TraceError
+from scifuse.smc._trace.graph import TraceError, is_ours, quoted
 
 # These turn their arguments into plain arrays, so the first error says nothing of use.
 _LIBRARIES = {
@@ -27,11 +26,10 @@ def explained(error: Exception, function: Any) -> TraceError | None:
     called: list[str] = []  # from the user's last line
     for frame, line in traceback.walk_tb(error.__traceback__):
         called.append(frame.f_globals.get("__name__", ""))
-        if called[-1].partition(".")[0] not in ("scifuse", "numpy", "scipy"):
+        if not is_ours(frame.f_globals):
             place, called = (frame.f_code.co_filename, line), []
     advice = [text for name, text in _LIBRARIES.items() if any(m.startswith(name) for m in called)]
     advice += [text for words, text in _MESSAGES.items() if words in str(error)]
     if not advice and not isinstance(error, TraceError):
         return None
-    where = f'File "{place[0]}", line {place[1]}\n    {linecache.getline(*place).strip()}'
-    return TraceError(f"{advice[0] if advice else error}\n  {where}")
+    return TraceError(f"{advice[0] if advice else error}\n  {quoted(*place)}")

@@ -1,15 +1,21 @@
 """What a model computes, as scalar operations."""
 
+import contextlib
 import contextvars
 import dataclasses
 import enum
 import itertools
+import linecache
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 # The operations that draw. Those that may reject are in smc/samplers.h, under these names.
 COUNT_DRAWS = ("poisson", "binomial")
 REJECTING = (*COUNT_DRAWS, "gamma", "log_of_gamma", "von_mises")
 DRAWS = (*REJECTING, "normal", "uniform")
+# The operations whose results jump, by name.
+_JUMPING = frozenset(("<", "<=", "==", "!=", "floor", "rint", "copysign", "entry"))
 
 
 class TraceError(TypeError):
@@ -47,6 +53,14 @@ class Node:
     loops: frozenset[Loop] = frozenset()  # in which it changes
     carries: frozenset[Loop] = frozenset()  # those where the turn's index does not determine it
 
+    @property
+    def name(self) -> str:
+        """Of its operator, its function or its op."""
+        return str(self.detail) if self.op in ("infix", "prefix", "call") else self.op
+
+    def innermost(self) -> Loop | None:
+        return max(self.loops, key=lambda loop: loop.depth, default=None)
+
     def sources(self) -> tuple["Node", ...]:
         if self.op == "carry":
             loop, k = self.detail
@@ -59,7 +73,11 @@ class Node:
 class Graph:
     """Equal operations share a node."""
 
-    def __init__(self, arrays: int) -> None:
+    def __init__(self, arrays: int, for_gradient: bool = False, holding: bool = False) -> None:
+        self.for_gradient, self.holding = for_gradient, holding
+        self.notes_jumps = for_gradient
+        self.jumps: dict[Node, str] = {}  # with their places in the user's code
+        self.choices: dict[Node, list[Node]] = {}  # drawn indices, with their weights
         self.open_loops: list[Loop] = []
         self.arrays = arrays  # those of CustomParams, before the constants
         self.constants: list[Any] = []  # arrays that the model's code holds
@@ -82,7 +100,14 @@ class Graph:
                     node.carries |= arg.carries
             for name, value in own.items():
                 setattr(node, name, value)
+        if self.notes_jumps and self._nodes[key].name in _JUMPING:
+            self.note_jump(self._nodes[key])
         return self._nodes[key]
+
+    def note_jump(self, node: Node) -> None:
+        frames = traceback.walk_stack(None)
+        frame, line = next(own for own in frames if not is_ours(own[0].f_globals))
+        self.jumps.setdefault(node, quoted(frame.f_code.co_filename, line))
 
     def draw(self, op: str, kind: Kind, *args: Node) -> Node:
         """One that is new, at every turn of every open loop."""
@@ -97,6 +122,15 @@ class Graph:
                 raise TraceError(
                     "a value left smc.loop's body by another way than its carry; return it"
                 )
+
+
+def is_ours(module: dict[str, Any]) -> bool:
+    package = module.get("__name__", "").partition(".")[0]
+    return package in ("scifuse", "numpy", "scipy", "contextlib")
+
+
+def quoted(file: str, line: int) -> str:
+    return f'File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'
 
 
 def reachable(*roots: Node) -> set[Node]:
@@ -116,3 +150,14 @@ def active() -> Graph:
     if graph is None:
         raise TraceError("a traced value can be used only while its model's method runs")
     return graph
+
+
+@contextlib.contextmanager
+def seamless(is_so: bool = True) -> Iterator[None]:
+    """For code whose result is continuous, though it compares or rounds."""
+    graph = ACTIVE.get() or Graph(0)
+    before, graph.notes_jumps = graph.notes_jumps, graph.for_gradient and not is_so
+    try:
+        yield
+    finally:
+        graph.notes_jumps = before

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from scifuse import _core
-from scifuse.smc._trace.graph import Kind, TraceError, active, reachable
+from scifuse.smc._trace.graph import Kind, TraceError, active, reachable, seamless
 from scifuse.smc._trace.loops import loop
 from scifuse.smc._trace.ufuncs import as_kind, number, unless_invalid, where
 from scifuse.smc._trace.values import Array, Index, Table, Value, elementwise, scalar, traced
@@ -141,7 +141,7 @@ def _search(rising: Array, x: Value, side: str) -> Any:
         passed = (entry <= x if side == "right" else entry < x) & (count + step <= rising.extent(0))
         return where(passed, count + step, count), step / 2
 
-    searches, key = active().searches, (id(rising), x.node, side)
+    searches, key = active().searches, (id(rising), x.node, side, active().notes_jumps)
     if key not in searches:
         turns = np.floor(np.log2(rising.extent(0) + 0.5)) + 1
         count, _ = loop(turns, halve, (0.0, np.rint(np.exp2(turns - 1))))
@@ -163,10 +163,11 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     last = grid.extent(0) - 1
 
     def at(x: Any) -> Any:
-        k = np.clip(_search(grid, x, "right") - 1, 0, last)
-        start, low = grid.at(k), values.at(k)
-        between = low + (x - start) / (grid.at(k + 1) - start) * (values.at(k + 1) - low)
-        value = where((x <= start) | (k == last), low, between)
+        with seamless():
+            k = np.clip(_search(grid, x, "right") - 1, 0, last)
+            start, low = grid.at(k), values.at(k)
+            between = low + (x - start) / (grid.at(k + 1) - start) * (values.at(k + 1) - low)
+            value = where((x <= start) | (k == last), low, between)
         if left is not None:
             value = where(x < grid.at(0), left, value)
         return value if right is None else where(x > grid.at(last), right, value)

@@ -8,11 +8,19 @@ from typing import Any, cast
 import numpy as np
 
 from scifuse import _core
-from scifuse.smc._trace import codegen, density, errors
+from scifuse.smc._trace import codegen, density, errors, scoring
 from scifuse.smc._trace.codegen import Method
-from scifuse.smc._trace.graph import ACTIVE, COUNT_DRAWS, Graph, Kind, TraceError, reachable
+from scifuse.smc._trace.graph import (
+    ACTIVE,
+    COUNT_DRAWS,
+    Graph,
+    Kind,
+    TraceError,
+    reachable,
+    seamless,
+)
 from scifuse.smc._trace.loops import as_stored
-from scifuse.smc._trace.request import Columns, Request, Trace
+from scifuse.smc._trace.request import Columns, Gradient, Request, Trace
 from scifuse.smc._trace.rng import Rng
 from scifuse.smc._trace.trees import Tree, flatten
 from scifuse.smc._trace.ufuncs import number, unless_invalid
@@ -185,7 +193,7 @@ class _Tracer:
     def _writing(self, state: list[Value], log_weight: Any = None) -> Method:
         return Method(dict(enumerate(map(_stored, state, self.kinds))), log_weight)
 
-    # Each of the next four gives its purpose's methods, and the values of its extra columns.
+    # Each of the next five gives its purpose's methods, and the values of its extra columns.
 
     def _to_filter(self, first: list[Value]) -> tuple[dict[str, Method], list[Value]]:
         walked = self._walk(stepping=True)
@@ -202,6 +210,18 @@ class _Tracer:
         if self.request.inputs is not None and "u" not in self.uses:
             raise ValueError("inputs is given, but none of the model's methods takes u")
         return methods, extra
+
+    def _to_differentiate(self, first: list[Value]) -> tuple[dict[str, Method], list[Value]]:
+        entries, holding = cast(Gradient, self.request.purpose)
+        seeds: dict[int, list[tuple[int, int, int]]] = {}
+        for array, (name, _, shape) in enumerate(self.request.fields, _FIRST_FIELD):
+            width = math.prod(shape[1:])
+            seeds[array] = [
+                (k, *divmod(place, width)) for k, (own, place) in enumerate(entries) if own == name
+            ]
+        methods, _ = self._to_filter(first)
+        with seamless():
+            return scoring.with_scores(methods, self.tree.size, seeds, holding)
 
     def _to_simulate(self, first: list[Value]) -> tuple[dict[str, Method], list[Value]]:
         size, (seen, before) = self.tree.size, flatten("y_prev", self.given["y_prev"])
@@ -250,7 +270,8 @@ class _Tracer:
             "restart": self._to_restart,
             "score": self._to_score,
         }
-        methods, extra = special.get(purpose, self._to_filter)(first)
+        write = special.get(purpose, self._to_filter) if isinstance(purpose, str) else None
+        methods, extra = (write or self._to_differentiate)(first)
 
         angles, state = self._angles(), self._columns(0)
         columns = Columns(size, angles if purpose == "summarise" else (), len(extra))
@@ -284,7 +305,8 @@ def _stored(value: Any, kind: Kind) -> Any:
 
 
 def trace(request: Request) -> Trace:
-    graph = Graph(_FIRST_FIELD + len(request.fields) + bool(request.walkers))
+    arrays, purpose = _FIRST_FIELD + len(request.fields) + bool(request.walkers), request.purpose
+    graph = Graph(arrays) if isinstance(purpose, str) else Graph(arrays, True, purpose.holding)
     token = ACTIVE.set(graph)
     try:
         return _Tracer(request, graph).run()

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from scifuse.smc._trace.graph import ACTIVE, Node, TraceError
+from scifuse.smc._trace.graph import ACTIVE, Node, TraceError, active, seamless
 from scifuse.smc._trace.ufuncs import number, unless_invalid, where
-from scifuse.smc._trace.values import Array, Value, scalar, traced
+from scifuse.smc._trace.values import Array, Value, elementwise, scalar, traced
 
 # A covariance may be this far from being one, relative to its variances: float32's rounding.
 _SLACK = 1e-5
@@ -16,10 +16,14 @@ _SLACK = 1e-5
 _LARGEST_COVARIANCE = 20
 
 
+@seamless()  # as a whole turn changes nothing that is made of an angle
+def _wrapped(angle: Any) -> Any:
+    return angle - 2 * math.pi * np.rint(np.multiply(angle, 0.5 / math.pi))
+
+
 def wrap(angle: Any) -> Any:
     """The same angle, between -pi and pi."""
-    angle = angle if ACTIVE.get() is None else traced(angle)
-    return angle - 2 * math.pi * np.rint(np.multiply(angle, 0.5 / math.pi))
+    return _wrapped(angle) if ACTIVE.get() is None else elementwise(_wrapped, angle)
 
 
 def exponent_of(value: Value) -> Any:
@@ -28,6 +32,7 @@ def exponent_of(value: Value) -> Any:
     return Value(node.args[0]) if (node.op, node.detail) == ("call", "exp") else None
 
 
+@seamless()
 def not_negative(given: Any) -> Any:
     value = scalar(given)
     return value if exponent_of(value) is not None else unless_invalid(value >= 0, value)
@@ -69,6 +74,7 @@ def running_sums(weights: list[Any]) -> list[Any]:
     return list(itertools.accumulate(map(not_negative, weights)))
 
 
+@seamless()
 def cholesky(cov: list[list[Any]], singular: bool) -> list[list[Any]]:
     """The rows of the lower factor. It holds NaN if `cov` is no covariance."""
     factor: list[list[Any]] = []
@@ -76,13 +82,16 @@ def cholesky(cov: list[list[Any]], singular: bool) -> list[list[Any]]:
         factor.append([])
         for j in range(i + 1):
             slack = _SLACK * np.sqrt(row[i] * cov[j][j])
-            rest = row[j] - sum(a * b for a, b in zip(factor[i], factor[j][:j], strict=False))
+            middle = row[j] if row[j].node is cov[j][i].node else (row[j] + cov[j][i]) / 2
+            rest = middle - sum(a * b for a, b in zip(factor[i], factor[j][:j], strict=False))
             if j < i:
                 rest = unless_invalid(abs(row[j] - cov[j][i]) <= slack, rest)
                 entry, vanishes = rest / factor[j][j], (factor[j][j] == 0) & (abs(rest) <= slack)
             else:
                 entry = np.sqrt(unless_invalid(rest > 0, rest))
                 vanishes = (rest <= 1e-14 * row[i]) & (rest >= -slack)
+                if singular and active().holding:  # a draw this narrow gives a useless score
+                    entry = unless_invalid(rest > slack, entry)
             factor[i].append(
                 where(vanishes, 0, unless_invalid(np.isfinite(entry), entry)) if singular else entry
             )

@@ -26,6 +26,13 @@ class Walker(NamedTuple):
     moves: bool  # at each transition
 
 
+class Gradient(NamedTuple):
+    """A purpose: to filter, with the score of each entry in the last columns."""
+
+    entries: tuple[tuple[str, int], ...]  # a field, and a place in its flattened own axes
+    holding: bool  # see anchors.py
+
+
 class Request(NamedTuple):
     """All that a trace depends on, but for what the model's code reads."""
 
@@ -37,7 +44,7 @@ class Request(NamedTuple):
     inputs: Shape | None
     # "filter", "summarise" or "simulate"; "restart", whose step draws the first state; or "score",
     # whose step writes the density of moving to the state in the extra columns, if there is one.
-    purpose: str
+    purpose: str | Gradient
     expect: Callable[..., Any] | None = None
     walkers: tuple[Walker, ...] = ()  # their step sizes are the array after the fields
 

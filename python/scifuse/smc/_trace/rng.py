@@ -9,7 +9,7 @@ import numpy as np
 
 from scifuse import _core
 from scifuse.smc._trace import parameters
-from scifuse.smc._trace.graph import Kind, TraceError, active
+from scifuse.smc._trace.graph import Kind, TraceError, active, seamless
 from scifuse.smc._trace.ufuncs import as_kind, call, number, unless_invalid, where
 from scifuse.smc._trace.values import Value, broadcast_element, from_elements, scalar, traced
 
@@ -32,7 +32,7 @@ def _each(sample: Callable[..., Any], size: Any, *given: Any) -> Any:
             f"a draw has shape {shape}; expected at most {_core.MAX_COMPONENTS} values"
         )
     rows = ([broadcast_element(value, index) for value in values] for index in np.ndindex(shape))
-    return from_elements(shape, [sample(*row) for row in rows])
+    return from_elements(shape, [seamless()(sample)(*row) for row in rows])
 
 
 def _normal(loc: Any, scale: Any) -> Any:
@@ -43,10 +43,16 @@ def _gamma(shape: Any, scale: Any) -> Any:
     return _draw("gamma", shape) * parameters.not_negative(scale)
 
 
+def _chosen(index: Any, weights: list[Any]) -> Any:
+    if index.node.varying:
+        active().choices[index.node] = [number(weight).node for weight in weights]
+    return index
+
+
 def _binomial(n: Any, p: Any) -> Any:
     if scalar(n).known != 1:
         return _draw("binomial", n, p, kind=Kind.COUNT)
-    return unless_invalid((p >= 0) & (p <= 1), _draw("uniform") < p)
+    return unless_invalid((p >= 0) & (p <= 1), _chosen(_draw("uniform") < p, [p]))
 
 
 class Rng:
@@ -75,6 +81,7 @@ class Rng:
     ) -> Any:
         """A normal draw, rounded to a whole number, and raised to `low`."""
 
+        @seamless(False)
         def sample(loc: Any, scale: Any, low: Any) -> Any:
             return as_kind(np.maximum(np.rint(_normal(loc, scale)), low), Kind.COUNT)
 
@@ -162,10 +169,11 @@ class Rng:
             point = _draw("uniform") * sums[-1]
             index = sum(number((point >= below) & (below < sums[-1])) for below in sums[:-1])
             valid = (sums[-1] > 0) & (sums[-1] < math.inf)
-            return unless_invalid(valid, as_kind(scalar(index), Kind.CHOICE))
+            return unless_invalid(valid, _chosen(as_kind(scalar(index), Kind.CHOICE), weights))
 
         return _each(sample, size)
 
+    @seamless()
     def euler_multinomial(self, n: Any, rates: Any, dt: Any) -> Any:
         """How many of `n` individuals leave by each route within `dt`, at these competing rates."""
         own = parameters.vector("rates", rates)

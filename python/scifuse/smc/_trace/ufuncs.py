@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from scifuse.smc._trace.graph import Kind, TraceError
+from scifuse.smc._trace.graph import Kind, TraceError, seamless
 from scifuse.smc._trace.values import UFUNCS, Value, constant, make, scalar
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -247,6 +247,11 @@ _RULES: dict[str, Callable[..., Any]] = {
     "gammaln": _gammaln,
     "gamma": _gamma,
 }
+for _name in (
+    *"maximum minimum fmax fmin hypot power float_power logaddexp log_expit logit".split(),
+    *"xlogy xlog1py betaln gammaln gamma".split(),
+):
+    _RULES[_name] = seamless()(_RULES[_name])
 UFUNCS.update(_RULES, radians=_RULES["deg2rad"], degrees=_RULES["rad2deg"])
 UFUNCS.update({name: functools.partial(call, own) for name, own in _IN_CPP.items()})
 for _bitwise, _logical in (("and", "and"), ("or", "or"), ("xor", "xor"), (None, "not")):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from scifuse.smc._trace.graph import Kind, Node, TraceError, active
+from scifuse.smc._trace.graph import Kind, Node, TraceError, active, seamless
 
 Shape = tuple[int, ...]
 # By name: what a ufunc does to single values, and what any other of NumPy's functions does.
@@ -291,7 +291,7 @@ def from_elements(shape: Shape, elements: list[Value]) -> Value | Array:
 def computed(shape: Shape, element: Callable[[Index], Value]) -> Value | Array:
     """A long array's elements are traced when they are asked for, which may be within a loop."""
     if math.prod(shape) > SHORT:
-        return Array(shape, element)
+        return Array(shape, seamless(not active().notes_jumps)(element))
     return from_elements(shape, [element(index) for index in np.ndindex(shape)])
 
 

@@ -1,0 +1,148 @@
+"""Makes a filter's log-likelihood differentiable, for torch."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scifuse._adapters.torch import DTYPES, define, missing_gradient
+from scifuse.smc._inputs import Input, read
+from scifuse.smc._linear_gaussian import NAMES, RANKS, LinearGaussian
+from scifuse.smc._model import parameters_of
+from scifuse.smc._result import FilterResult
+from scifuse.smc._run import DEFAULTS, Run
+from scifuse.smc._score import scores
+
+_SETTINGS = ("scheme", "ess_threshold", "replicates", "first_filter", "common_noise", "dtype")
+
+
+def _estimate(log_likelihood: Tensor, *problem: Any) -> list[Tensor]:
+    """The arguments are those of `scores`. A filter that failed has no gradient."""
+    found = list(scores(*problem, holding=True).values())
+    if log_likelihood.is_cuda and torch.cuda.is_current_stream_capturing():
+        return found
+    rank, alive = log_likelihood.ndim, log_likelihood.isfinite()
+    whole = torch.cat([own.reshape(*alive.shape, own.shape[rank:].numel()) for own in found], -1)
+    lost = alive & ~whole.isfinite().all(-1)
+    if not lost.any():
+        return found
+    again = scores(*problem, holding=False).values()
+    pairs = zip(again, found, strict=True)
+    return [torch.where(_along(lost, own), own, first) for own, first in pairs]
+
+
+def _along(batch: Tensor, like: Tensor) -> Tensor:
+    return batch[(..., *[None] * (like.ndim - batch.ndim))]
+
+
+def _run_built_in(
+    log_likelihood: Tensor, tensors: Any, wanted: list[int], varying: list[int], *rest: Any
+) -> list[Tensor]:
+    before, size, number, *options = rest
+    *arrays, observations, inputs, _, key = tensors
+    model = LinearGaussian(
+        **dict(zip(NAMES, arrays, strict=True)),
+        time_varying=[NAMES[k] for k in varying],
+        starts_before_data=before,
+    )
+    settings = DEFAULTS | dict(zip(_SETTINGS, options, strict=True))
+    settings |= {"key": number if key is None else key, "device": log_likelihood.device}
+    names = [NAMES[k] for k in wanted]
+    return _estimate(log_likelihood, model, names, (observations, inputs, None), settings, size)
+
+
+def _fake_built_in(
+    log_likelihood: Tensor, tensors: Any, wanted: list[int], varying: list[int], *rest: Any
+) -> list[Tensor]:
+    shapes = [tensors[k].shape[-RANKS[NAMES[k]] - (k in varying) :] for k in wanted]
+    empty = functools.partial(log_likelihood.new_empty, dtype=DTYPES[rest[-1]])
+    return [empty((*log_likelihood.shape, *shape)) for shape in shapes]
+
+
+# An operator, so that torch.compile can keep the built-in model's backward pass in its graph.
+_built_in = define(
+    "smc_score(Tensor log_likelihood, Tensor?[] tensors, int[] wanted, int[] varying, "
+    "bool starts_before_data, SymInt[] size, SymInt key, str scheme, float ess_threshold, "
+    "SymInt? replicates, SymInt first_filter, bool common_noise, str dtype) -> Tensor[]",
+    _run_built_in,
+    _fake_built_in,
+)
+
+
+@dataclasses.dataclass
+class _Call:
+    """What the backward pass needs besides tensors."""
+
+    model: Any
+    names: tuple[str, ...]
+    settings: dict[str, Any]
+    size: list[int]
+    key: int
+
+    def gradients(self, log_likelihood: Tensor, tensors: Any, wanted: list[int]) -> Any:
+        model, settings = self.model, self.settings
+        if not isinstance(model, LinearGaussian):
+            names, data = [self.names[k] for k in wanted], tensors[len(self.names) : -1]
+            return _estimate(log_likelihood, model, names, data, settings, self.size)
+        varying = [NAMES.index(name) for name in model.time_varying]
+        options = [settings[name] for name in _SETTINGS]
+        layout = (wanted, varying, model.starts_before_data, self.size, self.key)
+        return _built_in(log_likelihood, list(tensors), *layout, *options)
+
+
+class _Scored(torch.autograd.Function):
+    """`tensors` are the parameters, the observations, the inputs, y_prev and the key."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, log_likelihood: Tensor, *tensors: Any) -> Tensor:
+        ctx.call = call
+        ctx.save_for_backward(log_likelihood, *tensors)
+        return log_likelihood.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        log_likelihood, *tensors = ctx.saved_tensors
+        call, needed = ctx.call, ctx.needs_input_grad[2:]
+        wanted = [k for k in range(len(call.names)) if needed[k]]
+        if torch.is_grad_enabled():
+            raise NotImplementedError("log_likelihood has no second derivative")
+        found: list[Any] = [None] * len(tensors)
+        for k, name in enumerate(("observations", "inputs", "y_prev"), len(call.names)):
+            if needed[k]:
+                message = f"log_likelihood has no gradient by {name}; detach them"
+                found[k] = missing_gradient(gradient, tensors[k].shape, message)
+        for k, own in zip(wanted, call.gradients(log_likelihood, tensors, wanted), strict=True):
+            # So that a failed filter can be left out of the loss.
+            weight = _along(gradient, own)
+            part = torch.where(weight == 0, 0, weight * own)
+            found[k] = part.sum_to_size(tensors[k].shape).to(tensors[k])
+        return None, None, *found
+
+
+def attach(result: FilterResult, run: Run, data: tuple[Any, Any, Any]) -> None:
+    """`data` is as for `scores`, and the run began the series."""
+    model, backend = run.model, run.backend
+    built_in = isinstance(model, LinearGaussian)
+    given = model._inputs if built_in else tuple(parameters_of(model).inputs)
+    if True not in [own is not None and getattr(own.array, "requires_grad", 0) for own in given]:
+        return
+
+    def kept(own: Input | None) -> Any:
+        """A tensor, which the caller cannot change unnoticed."""
+        if own is None or not isinstance(own.array, Tensor):
+            return backend.put(own, "float64")
+        return own.array[...]  # torch.compile drops a gradient of a tensor that is passed twice
+
+    parameters = [kept(own) for own in given]
+    rest = [None if value is None else kept(read("data", value)) for value in data]
+    if built_in:
+        rest[:2] = kept(run.series), kept(run.controls)
+    particles = result._outputs["particles"].shape
+    size = [particles[-2], result._columns[0] if result._columns else particles[-1]]
+    names = NAMES if built_in else tuple(own.name for own in given if own)
+    call = _Call(model, names, dict(run.settings), size, run.key[1])
+    result._outputs["log_likelihood"] = _Scored.apply(
+        call, result._outputs["log_likelihood"].detach(), *parameters, *rest, run.key[0]
+    )

@@ -1,0 +1,240 @@
+"""Writes a method again, with its derivatives by some of the parameters.
+
+A draw whose law depends on them stays as it is, and adds the derivative of its log-density to the
+method's score. The other draws pass derivatives on, which is right only where no value jumps.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scifuse.smc._trace import anchors, partials
+from scifuse.smc._trace.graph import DRAWS, REJECTING, Kind, Loop, Node, active, reachable
+from scifuse.smc._trace.loops import loop
+from scifuse.smc._trace.ufuncs import as_kind, call, number, where
+from scifuse.smc._trace.values import Value, make, scalar
+
+# The derivatives that can be other than zero, by the parameter's number.
+Tangent = dict[int, Any]
+# For each of the call's arrays, the parameters in it: (number, row, column).
+Seeds = dict[int, list[tuple[int, int, int]]]
+
+# A probability that has been rounded to 0 or 1 changes by less than this.
+_SATURATED = 1e-5
+_SCORE = -1  # among the indices of a loop's carried values
+
+
+class Dual(NamedTuple):
+    value: Any
+    tangent: Tangent
+
+
+def add(total: Tangent, more: Tangent, slope: Any = 1, finite: bool = True) -> Tangent:
+    """total + slope * more. Unless the slope is known to be `finite`, zero times anything is 0."""
+    slope, found = scalar(slope), dict(total)
+    for k, own in more.items() if slope.known != 0 else ():
+        if not finite and (slope.node.varying or not own.node.varying):
+            term = where((slope == 0) | (own == 0), 0, slope * own)
+        elif k in found and slope.known != 1 and own.known != 1:
+            found[k] = call("fma", slope, own, found[k])
+            continue
+        else:
+            term = slope * own
+        found[k] = found[k] + term if k in found else as_kind(term, Kind.REAL)
+    return found
+
+
+def _keys(tangents: Iterable[Tangent]) -> list[int]:
+    return sorted({k for tangent in tangents for k in tangent})
+
+
+def _chosen(condition: Any, yes: Dual, no: Dual) -> Tangent:
+    if no.value.known is not None and math.isnan(no.value.known):
+        return yes.tangent
+    keys = _keys((yes.tangent, no.tangent))
+    return {k: where(condition, yes.tangent.get(k, 0.0), no.tangent.get(k, 0.0)) for k in keys}
+
+
+def _score_of_draw(drawn: Any, slope: Any, at_end: Any, tangent: Tangent) -> Tangent:
+    """A draw that is NaN either fails the filter or goes unused."""
+    return {
+        k: where(
+            np.isnan(drawn),
+            0.0,
+            where(at_end, where(abs(own) < _SATURATED, 0.0, math.nan), slope * own),
+        )
+        for k, own in tangent.items()
+    }
+
+
+class Differentiator:
+    """`states` holds the tangents of the particle's components. Read `duals` and `score`."""
+
+    def __init__(
+        self, roots: list[Node], seeds: Seeds, states: dict[int, Tangent], holding: bool
+    ) -> None:
+        self._graph, self._seeds, self._states = active(), seeds, states
+        self._nodes = sorted(reachable(*roots), key=lambda node: node.order)
+        self._anchors = anchors.find(self._nodes, roots) if holding else {}
+        self._continuous: set[Node] = set()  # those that may lie as near to a jump as one likes
+        for node in self._nodes:
+            own = node.varying and node.op in (*DRAWS, "state", "carry", "result")
+            if node.kind == Kind.REAL and (own or not self._continuous.isdisjoint(node.args)):
+                self._continuous.add(node)
+        self.duals: dict[Node, Dual] = {}
+        self.score = self._block(None, {})
+
+    def _dual(self, node: Node) -> Dual:
+        return self.duals.get(node) or Dual(Value(node), {})
+
+    def _block(self, own: Loop | None, score: Tangent) -> Tangent:
+        done: set[Loop] = set()
+        for node in self._nodes:
+            if node.innermost() is not own or node.op in ("index", "carry"):
+                continue
+            if node.op == "result":
+                if node.detail[0] not in done:
+                    done.add(node.detail[0])
+                    score = add(score, self._loop(node.detail[0]))
+                continue
+            args = [self._dual(arg) for arg in node.args]
+            if node.op in DRAWS:
+                score = add(score, self._draw(node, args))
+            else:
+                self._check_for_jump(node)
+                self.duals[node] = self._operation(node, args)
+            if node in self._anchors:
+                score = self._hold(node, score)
+            if node in self._graph.choices:
+                score = self._choice(node, score)
+        return score
+
+    def _operation(self, node: Node, args: list[Dual]) -> Dual:
+        values = [arg.value for arg in args]
+        value = make(node.op, node.kind, *values, detail=node.detail) if args else Value(node)
+        name = node.name
+        if node.kind != Kind.REAL or node.op == "local":
+            return Dual(value, {})
+        if node.op == "state":
+            return Dual(value, self._states.get(node.detail, {}))
+        if node.op in ("scalar", "entry"):
+            return Dual(value, self._read(node, args))
+        if node.op == "pick":
+            options = [self._dual(arg).tangent for arg in node.args[1].args]
+            rows = {k: [own.get(k, 0.0) for own in options] for k in _keys(options)}
+            local = {k: make("local", Kind.REAL, *row) for k, row in rows.items()}
+            return Dual(value, {k: make("pick", Kind.REAL, values[0], local[k]) for k in rows})
+        if name == "where":
+            return Dual(value, _chosen(values[0], args[1], args[2]))
+        tangent: Tangent = {}
+        infinite = any(own.known is not None and math.isinf(own.known) for own in values)
+        if _keys(arg.tangent for arg in args) and not (infinite and name == "*"):
+            finite = name in ("+", "-", "*", "fma", "same")
+            for arg, slope in zip(args, partials.of_operation(name, value, *values), strict=True):
+                tangent = add(tangent, arg.tangent, slope, finite)
+        return Dual(value, tangent)
+
+    def _read(self, node: Node, args: list[Dual]) -> Tangent:
+        seeds = self._seeds.get(node.detail, [])
+        if node.op == "scalar":
+            return {k: scalar(1.0) for k, _, _ in seeds}
+        i, j = (np.floor(arg.value) for arg in args[1:3])
+        hits = {k: where((i == row) & (j == column), 1.0, 0.0) for k, row, column in seeds}
+        tangent = {k: hit for k, hit in hits.items() if hit.known != 0}
+        if not args[3].tangent:
+            return tangent
+        rows, columns = (make("extent", Kind.COUNT, detail=(node.detail, axis)) for axis in (0, 1))
+        inside = (i >= 0) & (i < rows) & (j >= 0) & (j < columns)
+        return add(tangent, args[3].tangent, where(inside, 0.0, 1.0))
+
+    def _check_for_jump(self, node: Node) -> None:
+        place = self._graph.jumps.get(node)
+        edges = node.args[1:3] if node.op == "entry" else node.args
+        edges = edges[1:] if node.detail == "copysign" else edges
+        moves = any(self._dual(arg).tangent for arg in edges)
+        known = [Value(arg).known for arg in edges]
+        # Tests for NaN and infinity have no edge.
+        sharp = edges != edges[:1] * 2 and not any(own and math.isinf(own) for own in known)
+        if place and moves and sharp and not self._continuous.isdisjoint(edges):
+            raise NotImplementedError(
+                "log_likelihood has no unbiased gradient here: a comparison, a rounding, a look-up "
+                "or the end of a density's range jumps at a point that the parameters move. Write "
+                "it with np.maximum, np.interp or expit, detach those parameters, or use smc.if2"
+                f"\n  {place}"
+            )
+
+    def _draw(self, node: Node, args: list[Dual]) -> Tangent:
+        tangent = args[-1].tangent if node.op in REJECTING else {}
+        if node.op == "binomial" and args[0].tangent:
+            raise NotImplementedError("a binomial's n has no gradient; declare it an int")
+        # The score needs the logarithm, and a gamma variate can underflow.
+        op = "log_of_gamma" if node.op == "gamma" and tangent else node.op
+        drawn = Value(self._graph.draw(op, node.kind, *[arg.value.node for arg in args]))
+        self.duals[node] = Dual(drawn if op == node.op else np.exp(drawn), {})
+        if not tangent:
+            return {}
+        slope, at_end = partials.of_draw(op, drawn, *[arg.value for arg in args])
+        return _score_of_draw(drawn, slope, at_end, tangent)
+
+    def _hold(self, node: Node, score: Tangent) -> Tangent:
+        """The draw moves so that `node` does not."""
+        draw, sign, factors = self._anchors[node]
+        inverse: Any = scalar(float(sign))
+        for factor, power in factors:
+            size, tangent = self._dual(factor)
+            inverse = inverse / size if power > 0 else inverse * size
+            score = add(score, tangent, -power / size, finite=False)
+        z, (value, tangent) = self.duals[draw].value, self.duals[node]
+        self.duals[draw] = Dual(z, add({}, tangent, -inverse))
+        self.duals[node] = Dual(value, {})
+        return add(score, tangent, z * inverse)
+
+    def _choice(self, node: Node, score: Tangent) -> Tangent:
+        weights = [self._dual(weight) for weight in self._graph.choices[node]]
+        chosen = number(self.duals[node].value)
+        if len(weights) == 1:  # the chance of 1, and not of 0
+            weights.insert(0, Dual(1 - weights[0].value, add({}, weights[0].tangent, -1)))
+        total = sum(weight.value for weight in weights)
+        for k, (weight, tangent) in enumerate(weights):
+            slope = where(chosen == k, 1 / weight, 0.0) - 1 / total
+            score = add(score, _score_of_draw(slope + total, slope, weight == 0, tangent))
+        return score
+
+    def _loop(self, old: Loop) -> Tangent:
+        """It is traced again until it carries every derivative that its body makes."""
+        own = [node for node in self._nodes if node.op == "carry" and node.detail[0] is old]
+        used = [node.detail[1] for node in own]
+        indices = [node for node in self._nodes if node.op == "index" and node.detail is old]
+        first = {k: self._dual(old.first[k]) for k in used} | {_SCORE: Dual(scalar(0), {})}
+        live = {(k, p) for k, dual in first.items() for p in dual.tangent}
+
+        def packed(duals: dict[int, Dual]) -> list[Any]:
+            return [duals[k].value for k in used] + [duals[k].tangent.get(p, 0.0) for k, p in slots]
+
+        def unpacked(values: list[Any]) -> dict[int, Dual]:
+            duals = {k: Dual(value, {}) for k, value in zip(first, values, strict=False)}
+            duals[_SCORE] = Dual(scalar(0), {})
+            for (k, p), value in zip(slots, values[len(used) :], strict=True):
+                duals[k].tangent[p] = value
+            return duals
+
+        def body(index: Any, values: list[Any]) -> list[Any]:
+            duals = unpacked(values)
+            self.duals |= {node: Dual(index, {}) for node in indices}
+            self.duals |= {old.carried[k]: duals[k] for k in used}
+            score = self._block(old, duals[_SCORE].tangent)
+            after = {k: self._dual(old.updated[k]) for k in used} | {_SCORE: Dual(scalar(0), score)}
+            live.update((k, p) for k, dual in after.items() for p in dual.tangent)
+            return packed(after)
+
+        slots: list[tuple[int, int]] = []
+        last = None
+        while last is None or len(slots) < len(live):
+            slots = sorted(live)
+            last = unpacked(loop(self._dual(old.count).value, body, packed(first)))
+        for node in self._nodes:
+            if node.op == "result" and node.detail[0] is old:
+                self.duals[node] = last[node.detail[1]]
+        return last[_SCORE].tangent
