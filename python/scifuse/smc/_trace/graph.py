@@ -105,9 +105,9 @@ class Graph:
         return self._nodes[key]
 
     def note_jump(self, node: Node) -> None:
-        frames = traceback.walk_stack(None)
-        frame, line = next(own for own in frames if not is_ours(own[0].f_globals))
-        self.jumps.setdefault(node, quoted(frame.f_code.co_filename, line))
+        frames = (own for own in traceback.walk_stack(None) if not is_ours(own[0].f_globals))
+        place = next((quoted(frame.f_code.co_filename, line) for frame, line in frames), "")
+        self.jumps.setdefault(node, place)
 
     def draw(self, op: str, kind: Kind, *args: Node) -> Node:
         """One that is new, at every turn of every open loop."""
@@ -126,7 +126,7 @@ class Graph:
 
 def is_ours(module: dict[str, Any]) -> bool:
     package = module.get("__name__", "").partition(".")[0]
-    return package in ("scifuse", "numpy", "scipy", "contextlib")
+    return package in ("scifuse", "numpy", "scipy", "torch", "contextlib")
 
 
 def quoted(file: str, line: int) -> str:

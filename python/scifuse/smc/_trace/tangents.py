@@ -157,7 +157,7 @@ class Differentiator:
         known = [Value(arg).known for arg in edges]
         # Tests for NaN and infinity have no edge.
         sharp = edges != edges[:1] * 2 and not any(own and math.isinf(own) for own in known)
-        if place and moves and sharp and not self._continuous.isdisjoint(edges):
+        if place is not None and moves and sharp and not self._continuous.isdisjoint(edges):
             raise NotImplementedError(
                 "log_likelihood has no unbiased gradient here: a comparison, a rounding, a look-up "
                 "or the end of a density's range jumps at a point that the parameters move. Write "
