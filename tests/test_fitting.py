@@ -224,6 +224,23 @@ def test_initial_values_step_only_at_the_start():
     assert np.log(fit.estimates["level"]).var() == pytest.approx(100, rel=0.15)
 
 
+def test_if2_with_the_built_in_model(device):
+    best = -optimize.minimize(lambda z: -kalman(NILE, *np.exp(z)), [7, 9], method="Nelder-Mead").fun
+    fit = smc.if2(
+        built_in(),
+        NILE,
+        step_sizes={"Q": 0.05, "R": 0.03},
+        transforms={"Q": "log", "R": "log"},
+        num_particles=4000,
+        num_searches=2,
+        cooling=0.2,
+        key=0,
+        device=device,
+    )
+    assert isinstance(fit.model, smc.LinearGaussian)
+    assert (kalman(NILE, fit.model.Q, fit.model.R) > best - 0.15).all()
+
+
 def test_if2_on_a_panel(device):
     y = np.tile(PANEL, (1, 10, 1))
     options = {

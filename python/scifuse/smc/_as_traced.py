@@ -1,4 +1,4 @@
-"""The built-in model as an `@smc.model`, which the tracer can differentiate."""
+"""The built-in model as an `@smc.model`, for what only the tracer provides."""
 
 import functools
 from typing import Any

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scifuse._adapters import type_name, uncompiled
+from scifuse.smc._as_traced import as_traced
 from scifuse.smc._bound import Walk
 from scifuse.smc._filter import filter, progress_bar
 from scifuse.smc._inputs import Input, at_least, read
@@ -53,12 +54,14 @@ class _Series:
                 )
             ]
 
-        given = parameters_of(unknowns.model)
+        model = unknowns.model
+        model = as_traced(model) if isinstance(model, LinearGaussian) else model
+        given = parameters_of(model)
         pairs = zip(given.fields, given.arrays, strict=True)
         batched = {
             f.name: own(array, len(f.shape)) for f, array in pairs if array.ndim > len(f.shape)
         }
-        self.model = dataclasses.replace(unknowns.model, **batched)
+        self.model = dataclasses.replace(model, **batched)
         self.data = {
             name: None
             if value is None
@@ -130,7 +133,7 @@ def if2(
     A batch of series is a panel, as in `pmmh`. Ctrl-C returns the passes so far.
 
     Args:
-        model: An `@smc.model`. Searches start at its values.
+        model: Searches start at its values.
         observations: As for `filter`.
         step_sizes: For each parameter to fit, the standard deviation of its step at each
             observation, on the scale of its transform. On a log scale, 0.02 is usual.
@@ -142,8 +145,6 @@ def if2(
         num_searches: Independent searches, which run as one batch.
         key, progress, options: As for `pmmh`.
     """
-    if isinstance(model, LinearGaussian):
-        raise TypeError("model is smc.LinearGaussian; if2 needs an @smc.model")
     check_options(options)
     once = {initial_values} if isinstance(initial_values, str) else set(initial_values)
     if others := (once | (transforms or {}).keys()) - step_sizes.keys():
