@@ -315,3 +315,39 @@ def test_tiny_filters_side_by_side_equal_tiled_ones(device, dtype, count, size):
     assert_same_bits(runs[0][1], runs[1][1])
     np.testing.assert_allclose(runs[0][0].mean, runs[1][0].mean, atol=1e-5)
     np.testing.assert_allclose(runs[0][0].variance, runs[1][0].variance, atol=1e-5)
+
+
+_NARROW = {
+    "scalar": smc.models.StochasticVolatility(),
+    "four": smc.models.BearingsOnly(obs_noise=0.5),
+    "built-in": smc.LinearGaussian(
+        A=0.9,
+        C=1,
+        Q=1,
+        R=np.linspace(1, 2, 70)[:, None, None],
+        time_varying="R",
+        initial_mean=0,
+        initial_cov=1,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, "float32") for name in _NARROW), ("scalar", "float64"), ("built-in", "float64")],
+)
+def test_a_large_batch_has_the_bits_of_a_small_one(cuda, name, dtype):
+    """Only a large one keeps each filter in one block."""
+    y = np.random.default_rng(0).normal(2.9, 0.3, size=(1100, 70, 1))
+    y[0, 33], y[1, 5], y[2, 31] = np.nan, np.inf, np.inf
+    for count, threshold in ((800, 0.5), (1024, 1), (1025, 0.9), (2800, 0), (4096, 1), (8100, 0.5)):
+        options = {"key": 1, "device": cuda, "dtype": dtype, "ess_threshold": threshold}
+        few = smc.filter(_NARROW[name], y[:4], num_particles=count, **options)
+        first = smc.filter(_NARROW[name], y[:, :3], num_particles=count, **options)
+        many = smc.filter(_NARROW[name], y[:, 3:], start=first)
+        for field in FINAL:
+            np.testing.assert_array_equal(getattr(many, field)[:4], getattr(few, field), field)
+        for field in SUMMARIES:
+            np.testing.assert_array_equal(
+                getattr(many, field)[:4], getattr(few, field)[:, 3:], field
+            )

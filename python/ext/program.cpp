@@ -72,6 +72,7 @@ void bind_program(nb::module_& module) {
       .value("step_packed", KernelKind::step_packed)
       .value("step_prepare", KernelKind::step_prepare)
       .value("series_resident", KernelKind::series_resident)
+      .value("series_compact", KernelKind::series_compact)
       .value("series_packed", KernelKind::series_packed)
       .value("series_tiled", KernelKind::series_tiled);
   nb::class_<Program>(module, "Program")

@@ -26,6 +26,7 @@ class KernelKind(enum.Enum):
     series_resident = 3
     series_packed = 4
     series_tiled = 5
+    series_compact = 6
 
 MAX_COMPONENTS: int
 MAX_ENTRIES: int

@@ -50,6 +50,16 @@ SCIFUSE_INLINE V fma(const V& a, const V& b, const V& c) {
   return Math<V>::mul_add(a, b, c);
 }
 
+// The constant comes first.
+template <class V, class... Higher>
+SCIFUSE_INLINE V polynomial(const V& x, double constant, Higher... higher) {
+  if constexpr (sizeof...(Higher) == 0) {
+    return V(constant);
+  } else {
+    return fn::fma(fn::polynomial(x, higher...), x, V(constant));
+  }
+}
+
 // Not forced inline, so that a model compiles each once however often it calls it.
 #define SCIFUSE_ELEMENTARY(name)             \
   template <class V, class... More>          \
@@ -91,6 +101,23 @@ SCIFUSE_ELEMENTARY(tanh)
 #ifdef __CUDACC__
 // The card's own: its error is 2 ULP, plus that of rounding x, and subnormal results are zero.
 SCIFUSE_SHARED float exp(float x) { return Math<float>::exp2(x * static_cast<float>(kLog2E)); }
+
+// Within 4 ULP. CUDA's own branches, so that a thread's particles cannot overlap.
+SCIFUSE_SHARED float atan2(float y, float x) {
+  constexpr float kPi = 3.14159265358979F;
+  const bool steep = ::fabsf(y) > ::fabsf(x);
+  const float small = ::fabsf(steep ? x : y), large = ::fabsf(steep ? y : x);
+  float ratio = small;
+  asm("div.full.f32 %0, %0, %1;" : "+f"(ratio) : "f"(large));
+  if (small == large) ratio = large == 0 ? 0 : 1;
+  const float square = ratio * ratio;
+  float angle = ::fmaf(ratio * square,
+                       polynomial(square, -0.333331527, 0.199937728, -0.142110547, 0.106660018,
+                                  -0.0755220757, 0.0432117745, -0.0163678707, 0.00292067688),
+                       ratio);
+  if (steep) angle = kPi / 2 - angle;
+  return ::copysignf(__float_as_int(x) < 0 ? kPi - angle : angle, y);
+}
 #else
 // These take a quick way with the usual lanes, and leave any others to the C library.
 template <class V, class Exact>
@@ -159,15 +186,5 @@ SCIFUSE_SHARED V erfc(xsimd::batch<double, Arch> x) {
   return with_rare_lanes(Mask<V>(false), x, x, x, [](double a, double) { return ::erfc(a); });
 }
 #endif
-
-// The constant comes first.
-template <class V, class... Higher>
-SCIFUSE_INLINE V polynomial(const V& x, double constant, Higher... higher) {
-  if constexpr (sizeof...(Higher) == 0) {
-    return V(constant);
-  } else {
-    return fn::fma(fn::polynomial(x, higher...), x, V(constant));
-  }
-}
 
 }  // namespace scifuse::smc::fn

@@ -19,7 +19,7 @@ struct Occasion {
 //
 //   kWidth      state components held in registers, those past the state's size being zero; or 0
 //               for a state of run-time size, which stays in memory
-//   kLanes      particles that a GPU thread advances together: 1, 2 or 4
+//   kLanes      particles that a GPU thread advances together: 1, 2, 4 or, at width 1, 8
 //   kHeavy      whether a particle's step takes hundreds of instructions; kLanes is then 1 or 2
 //   transition(x, next, noise)   reads x[d], calls next.set(d, value) and noise.normals(group, z)
 //   log_likelihood(x)            less the logarithm of constant(), the factor no particle affects
@@ -48,6 +48,7 @@ concept DrawsFreely = M::kDrawsFreely;
 // More lanes share each parameter load, but cost registers.
 template <class Real>
 SCIFUSE_INLINE constexpr int lanes_for(int width) {
+  if (width == 1 && sizeof(Real) == 4) return 8;
   return width * sizeof(Real) > 32 ? 1 : sizeof(Real) == 4 && width > 0 && width <= 4 ? 4 : 2;
 }
 

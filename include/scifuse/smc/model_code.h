@@ -13,6 +13,7 @@ enum class KernelKind : unsigned char {
   series_resident,
   series_packed,
   series_tiled,
+  series_compact,
 };
 
 class ModelCode {

@@ -6,11 +6,18 @@
 
 namespace scifuse::smc {
 
+// Other kernels pad a single component to two.
+template <template <class> class IoType, class Real>
+int width_for(const Call<IoType, Real>& call, KernelKind kind) {
+  const bool single = kind == KernelKind::series_compact && call.job.custom;
+  return single && call.job.state_size == 1 ? 1 : call.plan.model_width;
+}
+
 // built_in.template operator()<M>() gives the built-in model's kernel.
 template <template <class> class IoType, class Real, class BuiltIn>
 const void* find_kernel(const Call<IoType, Real>& call, KernelKind kind, int spread,
                         BuiltIn built_in) {
-  const int width = call.plan.model_width;
+  const int width = width_for(call, kind);
   if (!call.job.custom) return with_model<Real>(width, built_in);
   return call.job.custom->code->on_cuda(call.plan.device.compute_capability, kind, width, spread);
 }

@@ -3,6 +3,7 @@
 
 #include "runtime/cuda.h"
 #include "scifuse/smc/cuda/packed.cuh"
+#include "scifuse/smc/cuda/series_compact.cuh"
 #include "scifuse/smc/cuda/series_resident.cuh"
 #include "scifuse/smc/cuda/series_tiled.cuh"
 #include "smc/cuda/kernels.cuh"
@@ -12,6 +13,9 @@ namespace scifuse::smc {
 template <class Real>
 const void* series_kernel(const Call<SeriesIo, Real>& call, KernelKind kind, int spread = 1) {
   return find_kernel(call, kind, spread, [&]<class M>() {
+    if constexpr (CompactShape::takes(shape_of<M>())) {
+      if (kind == KernelKind::series_compact) return address_of(cuda::series_compact<M>);
+    }
     if constexpr (shape_of<M>().narrow()) {
       if (kind == KernelKind::series_packed) return address_of(cuda::series_packed<M>);
       if (kind == KernelKind::series_resident && spread == 1)
@@ -24,6 +28,26 @@ const void* series_kernel(const Call<SeriesIo, Real>& call, KernelKind kind, int
   });
 }
 
+// A compact block has fewer warps for its particles, so it pays only if there are enough filters.
+template <class Real>
+std::optional<CompactShape> choose_compact(const Call<SeriesIo, Real>& call, int summarised) {
+  const SizedModel model =
+      call.job.template model<Real>(width_for(call, KernelKind::series_compact));
+  const int particles = call.io.num_particles;
+  if (!CompactShape::takes(model) || call.io.all_particles ||
+      particles > CompactShape::most_particles(model))
+    return {};
+  const auto shape = CompactShape::of(model, particles, summarised);
+  const DeviceProperties& device = call.plan.device;
+  const int64_t filters = call.plan.batch.count();
+  // It spares a cluster's exchanges. Within one tile, only the lightest states gain.
+  const bool pays = particles > (model.bytes() > 4 ? kTile : 3 * kChunk) &&
+                    filters >= device.multiprocessors &&
+                    filters * shape.warps >= int64_t{12} * device.multiprocessors;
+  const bool fits = shape.bytes + CompactShape::kStaticBytes <= device.shared_bytes_per_block;
+  return pays && fits ? std::optional(shape) : std::nullopt;
+}
+
 template <class Real>
 void run_on_cuda(const Call<SeriesIo, Real>& call) {
   using scifuse::cuda::launch;
@@ -34,6 +58,7 @@ void run_on_cuda(const Call<SeriesIo, Real>& call) {
             threads = tile_threads(io.num_particles);
   if (plan.path == Path::resident) {
     const auto packed = PackedShape::of(model, io.num_particles, 2);
+    const auto compact = choose_compact(call, summarised);
     for (int64_t begin = 0; begin < plan.batch.count(); begin += plan.filters_at_once) {
       const auto first = static_cast<uint32_t>(begin),
                  filters = static_cast<uint32_t>(
@@ -41,6 +66,11 @@ void run_on_cuda(const Call<SeriesIo, Real>& call) {
       if (model.narrow() && packed.serves()) {
         launch(series_kernel(call, KernelKind::series_packed), queue, packed_grid(packed, filters),
                {&io, params, &first, &filters});
+        continue;
+      }
+      if (compact) {
+        launch(series_kernel(call, KernelKind::series_compact), queue,
+               {filters, 32 * compact->warps, compact->bytes}, {&io, params, &first});
         continue;
       }
       const int64_t blocks = int64_t{filters} * io.num_tiles;

@@ -6,14 +6,17 @@
 namespace scifuse::smc::cuda {
 
 // Philox's twenty round keys then stay out of each thread's own registers.
-template <class Real>
-__device__ Stream uniform_stream(const Io<Real>& io, uint32_t item) {
-  Stream stream = io.stream(item);
+__device__ inline Stream uniform(Stream stream) {
   const auto half = [&](int shift) {
     return uint64_t{uniform(static_cast<uint32_t>(stream.key >> shift))} << shift;
   };
   stream.key = half(0) | half(32);
   return stream;
+}
+
+template <class Real>
+__device__ Stream uniform_stream(const Io<Real>& io, uint32_t item) {
+  return uniform(io.stream(item));
 }
 
 // With `Striped`, the lanes' particles lie 32 apart, from a multiple of 32 Lanes plus the thread's
@@ -79,14 +82,15 @@ struct Noise {
 };
 
 // A block's dynamic shared memory, and the `count` particles from `first` that it holds.
-// With `Ahead`, advance() takes each particle's first normals from draw_ahead().
-template <class M, int Spread = 1, bool Ahead = false>
+// With `Ahead`, advance() takes each particle's first normals from draw_ahead(). A warp that owns
+// chunks owns `Chunks` of them.
+template <class M, int Spread = 1, bool Ahead = false, int Chunks = 1>
 struct Block {
   using Real = typename M::Real;
   using Index = Pack<int, M::kLanes>;
-  using States = SharedRows<Real, larger(M::kWidth, 2)>;
+  using States = SharedRows<Real, larger(M::kWidth, 1)>;
   static constexpr bool kInShared = M::kWidth > 0;
-  static constexpr int kShare = kChunk / Spread;  // rows that a warp runs the model on
+  static constexpr int kShare = Chunks * kChunk / Spread;  // rows that a warp runs the model on
 
   Real* scratch;
   int scratch_size;
@@ -108,8 +112,8 @@ struct Block {
     // Otherwise the compiler derives this address anew, from a special register, at each use.
     auto* const memory =
         static_cast<unsigned char*>(__cvta_shared_to_generic(uniform(shared_address(start))));
-    const SharedLayout at({shape_of<M>(), M::scratch_size(params)}, holding, workers / Spread,
-                          Ahead);
+    const SharedLayout at({shape_of<M>(), M::scratch_size(params)}, holding,
+                          Chunks * workers / Spread, Ahead);
     scratch = reinterpret_cast<Real*>(memory);
     scratch_size = static_cast<int>(uniform(M::scratch_size(params)));
     marks = reinterpret_cast<int*>(memory + at.marks);
@@ -221,13 +225,13 @@ struct Block {
   }
 
   // Copies the states from shared memory to the block's own rows of a filter's dense array.
-  __device__ void write_states(Real* filter, int width) const {
-    copy_rows<M::kWidth>(filter + int64_t{first} * width, states.data, States::kPitch, width,
-                         chunk_start(), 0, count, [](int row) { return row; });
+  __device__ void write_states(Real* filter, int width, int start = chunk_start()) const {
+    copy_rows<M::kWidth>(filter + int64_t{first} * width, states.data, States::kPitch, width, start,
+                         0, count, [](int row) { return row; });
   }
 
-  __device__ void write_log_weights(Real* filter) const {
-    write_striped(filter + first, count, [&](int row) { return log_weights[row]; });
+  __device__ void write_log_weights(Real* filter, int start = chunk_start()) const {
+    write_striped(filter + first, count, [&](int row) { return log_weights[row]; }, start);
   }
 };
 

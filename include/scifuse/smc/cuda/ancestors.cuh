@@ -17,8 +17,9 @@ struct Ceiling {
 };
 
 // A thread's particles, from `particle` on, mark those of their slots that lie in [low, high).
-// mark(slot, particle, wanted) sets a slot's mark if that is wanted.
-template <class Mark, class SlotsBefore = Ceiling>
+// mark(slot, particle, wanted) sets a slot's mark if that is wanted. Gaps are filled `Run` slots at
+// a time.
+template <int Run = kChunk, class Mark, class SlotsBefore = Ceiling>
 __device__ void mark_offspring(Mark mark, int low, int high, const TileSlots& slots,
                                const Cumulative& cumulative, int particle,
                                SlotsBefore slots_before = {}) {
@@ -37,7 +38,7 @@ __device__ void mark_offspring(Mark mark, int low, int high, const TileSlots& sl
   SCIFUSE_UNROLL
   for (int k = 0; k < kItems; ++k) mark(edge[k], particle + k, edge[k] < edge[k + 1]);
   SCIFUSE_NO_UNROLL
-  for (int slot = (edge[0] | (kChunk - 1)) + 1; slot < edge[kItems]; slot += kChunk) {
+  for (int slot = (edge[0] | (Run - 1)) + 1; slot < edge[kItems]; slot += Run) {
     int owner = particle + kItems - 1;
     SCIFUSE_UNROLL
     for (int k = 1; k < kItems; ++k) owner += (slot - edge[k]) >> 31;
@@ -46,10 +47,18 @@ __device__ void mark_offspring(Mark mark, int low, int high, const TileSlots& sl
 }
 
 // Marks in the block's own memory, where marks[0] stands for slot `first`.
-__device__ inline auto marks_from(int* marks, int first) {
+template <class Index>
+__device__ auto marks_from(Index* marks, int first) {
   return [slot_zero = marks - first](int slot, int particle, bool wanted) {
-    if (wanted) slot_zero[slot] = particle;
+    if (wanted) slot_zero[slot] = static_cast<Index>(particle);
   };
+}
+
+// The last mark of the lanes before, given each one's own.
+__device__ inline int mark_before(int last) {
+  const unsigned marked = __ballot_sync(kFullWarp, last != 0) & ((1U << lane_index()) - 1);
+  const int nearest = __shfl_sync(kFullWarp, last, 31 - __clz(static_cast<int>(marked)));
+  return marked ? nearest : 0;
 }
 
 // A warp turns one chunk of marks into ancestors.
@@ -58,12 +67,28 @@ __device__ inline void fill_gaps(int* chunk) {
   Vector<int, kItems> items = own;
   SCIFUSE_UNROLL
   for (int k = 1; k < kItems; ++k) items.element[k] = max(items.element[k], items.element[k - 1]);
-  const int last = items.element[kItems - 1];
-  const unsigned marked = __ballot_sync(kFullWarp, last != 0) & ((1U << lane_index()) - 1);
-  const int nearest = __shfl_sync(kFullWarp, last, 31 - __clz(static_cast<int>(marked)));
+  const int before = mark_before(items.element[kItems - 1]);
   SCIFUSE_UNROLL
-  for (int& ancestor : items.element) ancestor = max(ancestor, marked ? nearest : 0);
+  for (int& ancestor : items.element) ancestor = max(ancestor, before);
   own = items;
+  __syncwarp();
+}
+
+// The same for two chunks of short marks, two at a time.
+__device__ inline void fill_gaps(unsigned short* chunks) {
+  constexpr unsigned kLowTwice = 0x1010, kHighTwice = 0x3232;
+  auto& own = reinterpret_cast<Vector<unsigned, kItems>*>(chunks)[lane_index()];
+  Vector<unsigned, kItems> pairs = own;
+  unsigned highest = 0;
+  SCIFUSE_UNROLL
+  for (const unsigned pair : pairs.element) highest = __vmaxu2(highest, pair);
+  unsigned before = mark_before(static_cast<int>(max(highest >> 16, highest & 0xffff))) << 16;
+  SCIFUSE_UNROLL
+  for (unsigned& pair : pairs.element) {
+    before = pair =
+        __vimax3_u16x2(pair, __byte_perm(pair, 0, kLowTwice), __byte_perm(before, 0, kHighTwice));
+  }
+  own = pairs;
   __syncwarp();
 }
 

@@ -8,7 +8,9 @@
 namespace scifuse::smc::cuda {
 
 __device__ inline int chunk_start() { return warp_index() * kChunk; }
-__device__ inline int striped_row(int k) { return chunk_start() + 32 * k + lane_index(); }
+__device__ inline int striped_row(int k, int start = chunk_start()) {
+  return start + 32 * k + lane_index();
+}
 
 // A thread's kItems consecutive entries.
 template <class T>
@@ -227,8 +229,8 @@ __device__ void copy_rows(Real* to, const Real* from, int pitch, int width, int 
 
 // Writes value(row) for the chunk's rows below `count`.
 template <class T, class Value>
-__device__ void write_striped(T* to, int count, Value value) {
-  const int first = striped_row(0);
+__device__ void write_striped(T* to, int count, Value value, int start = chunk_start()) {
+  const int first = striped_row(0, start);
   SCIFUSE_UNROLL
   for (int k = 0; k < kChunk; k += 32) {
     if (k < count - first) (to + first)[k] = value(first + k);

@@ -147,10 +147,7 @@ class ResidentSeries {
       own_items(block_.log_weights) = splat(io_.equal_log_weight);
       return fill_gaps(block_.marks + chunk_start());
     }
-    auto lowered = own_items(block_.log_weights);
-    SCIFUSE_UNROLL
-    for (Real& log_weight : lowered.element) log_weight -= shift;
-    own_items(block_.log_weights) = lowered;
+    lower(own_items(block_.log_weights), shift);
     keep_particles(block_.marks, block_.first, block_.count);
   }
 

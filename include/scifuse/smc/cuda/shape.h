@@ -55,7 +55,7 @@ struct SizedModel : ModelShape {
 
 // What a kernel's block holds.
 struct Holding {
-  int marks;  // for each particle
+  int mark_bytes;  // for each particle
   int states;
   int scratches;
   int extra_threads;  // a clerk (clerk.cuh), or none
@@ -63,9 +63,10 @@ struct Holding {
 };
 
 // The step resamples twice a tile of slots at a time, so that an average tile needs one round.
-inline constexpr Holding kStep{2, 1, 2, 32, 5};
-inline constexpr Holding kResidentSeries{1, 2, 2, 32, 5};
-inline constexpr Holding kTiledSeries{1, 1, 1, 0, 4};
+inline constexpr int kStepMarks = 2;
+inline constexpr Holding kStep{4 * kStepMarks, 1, 2, 32, 5};
+inline constexpr Holding kResidentSeries{4, 2, 2, 32, 5};
+inline constexpr Holding kTiledSeries{4, 1, 1, 0, 4};
 
 // `spread` is how many warps run the model on each chunk of particles (clerk.cuh): 1, 2 or, for a
 // heavy model, this. Twice as many would leave a block no room for its clerk.
@@ -95,7 +96,7 @@ struct SharedLayout {
                               bool ahead = false)
       : real(model.real_bytes),
         marks(model.width > 0 ? holding.scratches * model.scratch_size * real : 0),
-        log_weights(marks + threads * kItems * holding.marks * int{sizeof(int)}),
+        log_weights(marks + threads * kItems * holding.mark_bytes),
         states(log_weights + threads * kItems * real),
         state_bytes(threads * kItems * shared_pitch(model.width, real) * real),
         normals(states + holding.states * state_bytes),
@@ -128,6 +129,32 @@ struct PackedShape {
 
   // With large scratches too few warps would fit.
   bool serves() const { return lanes * kItems <= kMostPackedParticles && bytes <= 40 << 10; }
+};
+
+// A block that holds a whole filter (series_compact.cuh).
+struct CompactShape {
+  // Of each warp. More spread the cost of a barrier, but their states must fit the registers.
+  static constexpr int kChunks = 2;
+  static constexpr int kStaticBytes = 6 * 1024;
+
+  int warps;
+  int bytes;
+
+  static SCIFUSE_INLINE constexpr bool takes(const ModelShape& model) {
+    return model.width > 0 && model.bytes() <= 16 && !model.heavy;
+  }
+  static SCIFUSE_INLINE constexpr int registers(const ModelShape& model) {
+    return model.bytes() <= 4 ? 64 : model.bytes() <= 8 && model.real_bytes == 4 ? 80 : 128;
+  }
+  static SCIFUSE_INLINE constexpr int most_particles(const ModelShape& model) {
+    return 65536 / registers(model) * kChunks * kItems / kTile * kTile;
+  }
+  static SCIFUSE_INLINE constexpr Holding holding(int warps) { return {2, 1, warps, 0, 0}; }
+
+  static CompactShape of(const SizedModel& model, int particles, int summarised) {
+    const int warps = ceil_div(particles, kChunks * kChunk), rows = warps * kChunks * 32;
+    return {warps, SharedLayout(model, holding(warps), rows).bytes(rows, summarised)};
+  }
 };
 
 // What a launch of the step's kernel does once a tile is weighted.

@@ -147,7 +147,7 @@ class Step {
 
   // The given log-weights wait where the marks will be.
   __device__ Real* priors() const { return reinterpret_cast<Real*>(block_.marks); }
-  static_assert(sizeof(Real) <= kStep.marks * sizeof(int));
+  static_assert(sizeof(Real) <= kStep.mark_bytes);
 
   __device__ void fetch_prior(const Real* given) const {
     const int64_t stride = io_.log_weights.stride[0];
@@ -218,7 +218,7 @@ class Step {
 
   __device__ void clear_marks() const {
     SCIFUSE_UNROLL
-    for (int k = 0; k < kStep.marks; ++k) own_items(block_.marks + k * block_.warps * kChunk) = {};
+    for (int k = 0; k < kStepMarks; ++k) own_items(block_.marks + k * block_.warps * kChunk) = {};
   }
 
   __device__ void write_failure(const Task& own) const {
@@ -230,7 +230,7 @@ class Step {
 
   __device__ void write_offspring(const Task& own, const TileSlots& slots, int begin, int end,
                                   const Cumulative& cumulative) const {
-    const int round = block_.workers * kItems, window = kStep.marks * block_.warps * kChunk,
+    const int round = block_.workers * kItems, window = kStepMarks * block_.warps * kChunk,
               D = io_.state_size;
     for (int base = begin & -kChunk;;) {
       const int low = max(begin, base), high = min(end, base + window);

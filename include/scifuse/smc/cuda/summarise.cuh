@@ -33,22 +33,22 @@ struct Summary {
 
   __device__ int pitch() const { return (size + 3) & -4; }
 
-  __device__ void reset() const {
-    if (BlockTeam::rank() == 0) *heaviest = kTile;
+  __device__ void reset(int chunk = warp_index()) const {
+    if (chunk == 0 && lane_index() == 0) *heaviest = kTile;
   }
 
-  __device__ void nominate(const TileScale<Real>& scale,
-                           const Vector<Real, kItems>& log_weights) const {
+  __device__ void nominate(const TileScale<Real>& scale, const Vector<Real, kItems>& log_weights,
+                           int chunk = warp_index()) const {
     int own = kItems;
     SCIFUSE_UNROLL
     for (int k = kItems - 1; k >= 0; --k) own = log_weights.element[k] == scale.peak ? k : own;
-    if (own < kItems) atomicMin(heaviest, BlockTeam::rank() * kItems + own);
+    if (own < kItems) atomicMin(heaviest, chunk * kChunk + lane_index() * kItems + own);
   }
 
   // For states of `Width`, or of run-time size if that is 0.
   template <int Width, class States>
-  __device__ void sum(const TileScale<Real>& scale, const Real* log_weights,
-                      const States& states) const {
+  __device__ void sum(const TileScale<Real>& scale, const Real* log_weights, const States& states,
+                      int chunk = warp_index()) const {
     constexpr int N = Width > 0 ? smaller(Width, 4) : 4;  // components at a time
     const int nominated = *heaviest;
     const int centre_row = nominated < kTile ? nominated : 0;
@@ -56,11 +56,11 @@ struct Summary {
     int row[kItems];
     SCIFUSE_UNROLL
     for (int k = 0; k < kItems; ++k) {
-      weight[k] = scale.weight(log_weights[striped_row(k)]);
-      row[k] =
-          weight[k] > 0 ? striped_row(k) : centre_row;  // a particle of no weight may hold anything
+      const int own = striped_row(k, chunk * kChunk);
+      weight[k] = scale.weight(log_weights[own]);
+      row[k] = weight[k] > 0 ? own : centre_row;  // a particle of no weight may hold anything
     }
-    Real* const own = parts + warp_index() * 3 * pitch();
+    Real* const own = parts + chunk * 3 * pitch();
     SCIFUSE_NO_UNROLL
     for (int first = 0; first < (Width == N ? 1 : size); first += N) {
       const auto centre = states.template components<N>(centre_row, first);

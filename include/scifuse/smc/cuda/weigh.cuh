@@ -44,6 +44,14 @@ struct Cumulative {
   }
 };
 
+template <class Real>
+__device__ void lower(Vector<Real, kItems>& log_weights, Real shift) {
+  auto lowered = log_weights;
+  SCIFUSE_UNROLL
+  for (Real& log_weight : lowered.element) log_weight -= shift;
+  log_weights = lowered;
+}
+
 // +inf if any is NaN.
 template <class Real>
 __device__ Real peak_of(const Vector<Real, kItems>& log_weights) {
@@ -60,28 +68,50 @@ __device__ Real peak_of(const Vector<Real, kItems>& log_weights) {
   return is_nan(peak) ? infinity<Real>() : peak;
 }
 
-// A thread's own running sum, from any start, and if wanted the sum of the squared weights
-// over each run of `lanes` lanes.
+template <class Real>
+__device__ Vector<Real, kItems> weights_of(const TileScale<Real>& scale,
+                                           Vector<Real, kItems> log_weights) {
+  SCIFUSE_UNROLL
+  for (Real& each : log_weights.element) each = scale.weight(each);
+  return log_weights;
+}
+
+// A thread's own running sum, from any start. `Again` gives the same by other instructions, or the
+// compiler would keep the first in registers.
+template <bool Again = false, class Real>
+__device__ Cumulative running_sum(const Vector<Real, kItems>& weights) {
+  Cumulative own;
+  own.at[0] = 0x1p52;
+  SCIFUSE_UNROLL
+  for (int k = 0; k < kItems; ++k) {
+    const Real weight = weights.element[k];
+    // From that start the sum itself rounds to whole numbers. It would break the ties of equal
+    // weights unequally, but in float32 the heaviest have no fraction.
+    if constexpr (sizeof(Real) == 8) {
+      own.at[k + 1] = own.at[k] + TileScale<Real>::quantise(weight);
+    } else if constexpr (Again) {
+      uint32_t high, low;
+      Words<uint32_t>::multiply(__float_as_uint(weight), 1U << 29, high, low);
+      own.at[k + 1] = fma(__hiloint2double(high, low), kWeightUnit * 0x1p896, own.at[k]);
+    } else {
+      own.at[k + 1] = fma(static_cast<double>(weight), kWeightUnit, own.at[k]);
+    }
+  }
+  return own;
+}
+
+// That sum, and if wanted the sum of the squared weights over each run of `lanes` lanes.
 template <class Real>
 __device__ Cumulative accumulate(const TileScale<Real>& scale,
                                  const Vector<Real, kItems>& log_weights, bool wanted,
                                  Real& squares, int lanes = 32) {
-  Cumulative own;
-  Real weights[kItems];
-  own.at[0] = 0x1p52;
-  SCIFUSE_UNROLL
-  for (int k = 0; k < kItems; ++k) {
-    const Real weight = weights[k] = scale.weight(log_weights.element[k]);
-    // From that start the sum itself rounds to whole numbers. It would break the ties of equal
-    // weights unequally, but in float32 the heaviest have no fraction.
-    own.at[k + 1] = sizeof(Real) == 4 ? fma(static_cast<double>(weight), kWeightUnit, own.at[k])
-                                      : own.at[k] + scale.quantise(weight);
-  }
+  const auto weights = weights_of(scale, log_weights);
+  const Cumulative own = running_sum(weights);
   squares = 0;
   if (wanted) {
     Real sum = 0;
     SCIFUSE_UNROLL
-    for (const Real weight : weights) sum = Math<Real>::mul_add(weight, weight, sum);
+    for (const Real weight : weights.element) sum = Math<Real>::mul_add(weight, weight, sum);
     squares = warp_sum(sum, lanes);
   }
   return own;
@@ -96,11 +126,11 @@ struct alignas(16) TileReduction {
   Vector<Real, kTileWarps> peak, square;
   double exponent;
 
-  // Once, for the warps that a short tile lacks.
-  __device__ void open(int warps) {
-    if (BlockTeam::rank() < warps || BlockTeam::rank() >= kTileWarps) return;
-    total.element[threadIdx.x] = square.element[threadIdx.x] = 0;
-    peak.element[threadIdx.x] = -infinity<Real>();
+  // Once, for the chunks that a short tile lacks.
+  __device__ void open(int chunks, int rank = BlockTeam::rank()) {
+    if (rank < chunks || rank >= kTileWarps) return;
+    total.element[rank] = square.element[rank] = 0;
+    peak.element[rank] = -infinity<Real>();
   }
 
   // All the stages. after_peaks() and after_sums(scale) must each end in a barrier.
@@ -110,19 +140,14 @@ struct alignas(16) TileReduction {
     offer_peak(log_weights);
     after_peaks();
     const TileScale<Real> found = scale();
-    Offer offer = offer_sum(found, log_weights, squares);
+    const Offer offer = offer_sum(found, log_weights, squares);
     after_sums(found);
-    const auto totals = total;
-    SCIFUSE_UNROLL
-    for (int w = 0; w + 1 < kTileWarps; ++w)
-      offer.before = fma(totals.element[w], one_if(warp_index() > w), offer.before);
-    offer.own.start_from(offer.before);
-    return offer.own;
+    return within_tile(offer);
   }
 
-  __device__ void offer_peak(const Vector<Real, kItems>& log_weights) {
+  __device__ void offer_peak(const Vector<Real, kItems>& log_weights, int chunk = warp_index()) {
     const Real largest = warp_max(peak_of(log_weights));
-    if (lane_index() == 0) peak.element[warp_index()] = largest;
+    if (lane_index() == 0) peak.element[chunk] = largest;
   }
 
   __device__ TileScale<Real> scale() const {
@@ -135,14 +160,23 @@ struct alignas(16) TileReduction {
   };
 
   __device__ Offer offer_sum(const TileScale<Real>& scale, const Vector<Real, kItems>& log_weights,
-                             bool squares) {
+                             bool squares, int chunk = warp_index()) {
     Real warp_squares;
     const Cumulative own = accumulate(scale, log_weights, squares, warp_squares);
     const auto sums = warp_sums(own.own_total());
-    if (lane_index() == 31) total.element[warp_index()] = sums.element[1];
-    if (BlockTeam::rank() == 0) exponent = scale.exponent;
-    if (squares && lane_index() == 0) square.element[warp_index()] = warp_squares;
+    if (lane_index() == 31) total.element[chunk] = sums.element[1];
+    if (chunk == 0 && lane_index() == 0) exponent = scale.exponent;
+    if (squares && lane_index() == 0) square.element[chunk] = warp_squares;
     return {own, sums.element[0]};
+  }
+
+  __device__ Cumulative within_tile(Offer offer, int chunk = warp_index()) const {
+    const auto totals = total;
+    SCIFUSE_UNROLL
+    for (int w = 0; w + 1 < kTileWarps; ++w)
+      offer.before = fma(totals.element[w], one_if(chunk > w), offer.before);
+    offer.own.start_from(offer.before);
+    return offer.own;
   }
 
   __device__ WeightSum sum() const {

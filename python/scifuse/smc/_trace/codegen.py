@@ -14,6 +14,8 @@ _FIRST_TURNS = 32
 _HEAVY = 600
 # Longer code would take too long to compile for several particles at once.
 _LONG = 150
+# Shorter code has the registers for twice as many.
+_SHORT = 70
 # Longer code would take minutes to compile.
 _MOST_LINES = 20_000
 _METHODS = ("initial", "transition", "proposal", "report", "log_likelihood")
@@ -331,6 +333,7 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
     nodes = reachable(*(node for method in methods.values() for node in method.roots()))
     alone = len(lines) > _LONG or any(node.op in REJECTING for node in nodes)
     heavy = operations > _HEAVY
+    lanes = 1 if alone else 2 if heavy else 4 if len(lines) > _SHORT else 8
     for name, timed in (("prepare_filter", False), ("prepare_step", True)):
         lines += _preparation(
             name, [p for p in shared.places.items() if _is_timed(p[0][0]) == timed]
@@ -352,7 +355,7 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
         f"using Params = CustomParams<{arrays}>;",
         f"using Shared = TracedShared<Real, {wide}, {own}>;",
         f"static_assert(sizeof(Shared) == {scratch_bytes});",
-        f"static constexpr int kSize = {size}, kMostLanes = {1 if alone else 2 if heavy else 4};",
+        f"static constexpr int kSize = {size}, kMostLanes = {lanes};",
         f"static constexpr bool kHeavy = {int(heavy)}, kGuided = {int('proposal' in methods)};",
     ]
     source = "\n".join([*head, *lines, "};", "}", ""])

@@ -36,6 +36,7 @@ _KERNELS = {
     "step_packed": ("packed", False),
     "series_packed": ("packed", False),
     "series_resident": ("series_resident", True),
+    "series_compact": ("series_compact", False),
     "series_tiled": ("series_tiled", False),
 }
 
