@@ -41,7 +41,7 @@ def with_strided_gradient(*inputs):
     return z
 
 
-def assert_accurate_gradients(msa, mask, weights, convention, **options):
+def assert_accurate_gradients(msa, mask, weights, convention, ours=ours, plain=plain, **options):
     """At most twice plain PyTorch's error in the same type, or two units in the last place."""
     inputs = (msa, mask, weights, convention)
     found, truth = gradients(ours, *inputs, **options), gradients(plain, *inputs, torch.float64)

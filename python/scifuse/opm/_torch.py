@@ -53,7 +53,9 @@ def _as_tensors(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(tensors)
 
 
-def _room_to_keep(arrays: tuple[Any, ...], dtype: torch.dtype, keep_bytes: int) -> int:
+def _room_to_keep(
+    arrays: tuple[Any, ...], dtype: torch.dtype, keep_bytes: int, ranges: tuple[Any, ...]
+) -> int:
     """Bytes that hold the outer product as any path pads it, or 0 if it is not worth keeping.
 
     A traced call must know this from symbolic sizes, so it cannot ask the core's plan, which keeps
@@ -64,12 +66,13 @@ def _room_to_keep(arrays: tuple[Any, ...], dtype: torch.dtype, keep_bytes: int) 
         raise ValueError(f"keep_bytes is {keep_bytes!r}; expected a number, at least 0")
     if out_weight is None or hidden is None or hidden.ndim != 2 or msa.ndim < 3:
         return 0  # the core names the argument
-    depth, residues, H = msa.shape[-3], msa.shape[-2], hidden.shape[0]
+    depth, H = msa.shape[-3], hidden.shape[0]
     # Only W's gradient needs it, a shallow one is cheap, and float16 cannot hold it.
     if not out_weight.requires_grad or depth <= 64 or (msa.is_cuda and dtype is torch.float16):
         return 0
     items = max(math.prod(msa.shape[:-3]), 1 if mask is None else math.prod(mask.shape[:-2]))
-    pairs = items * ((residues + 31) // 32 * 32) * ((residues + 7) // 8 * 8 + residues // 128)
+    rows, columns = _operators.pair_shape(msa, *ranges)
+    pairs = items * ((rows + 31) // 32 * 32) * ((columns + 7) // 8 * 8 + columns // 128)
     if msa.is_cuda:
         size: int = pairs * ((H + 15) // 16 * 16) ** 2 * dtype.itemsize
     else:
@@ -78,7 +81,11 @@ def _room_to_keep(arrays: tuple[Any, ...], dtype: torch.dtype, keep_bytes: int) 
 
 
 def outer_product_mean(
-    values: tuple[Any, ...], options: Options, inplace: bool, keep_bytes: int
+    values: tuple[Any, ...],
+    options: Options,
+    inplace: bool,
+    keep_bytes: int,
+    part: _operators.Part | None = None,
 ) -> Any:
     """`values` has an entry for each of `INPUTS`."""
     msa, residual = values[0], values[-1]
@@ -95,23 +102,30 @@ def outer_product_mean(
     if autocast is not None and msa.dtype is not autocast:
         msa = adapter.cast(msa, None, torch.float32)
     arrays = (msa, *values[1:-1])
+    # Asking for the class would import torch.distributed.tensor, which takes a second.
+    if not unwatched and True in [hasattr(value, "device_mesh") for value in values]:
+        import scifuse.opm._sharded as sharded
+
+        return sharded.outer_product_mean((*arrays, residual), options, inplace, keep_bytes)
     convention, norm_eps, count_eps, int8 = options
     name = None if autocast is None else type_name(autocast)
     tf32 = msa.dtype is torch.float32 and _tf32_allowed()
     settings = (convention, norm_eps, count_eps, name, tf32, int8, _preferred_path())
 
     training = adapter.needs_gradient(values)
+    rows, columns = ranges = (None, None) if part is None else part.ranges
     if unwatched and not training:
-        result = _operators.run(arrays, settings, residual, inplace)
+        result = _operators.run(arrays, settings, residual, inplace, None, rows, columns)
         if inplace:
             torch.autograd.graph.increment_version(residual)
         return result
-    room = _room_to_keep(arrays, autocast or msa.dtype, keep_bytes) if training and not int8 else 0
+    keeps = training and not int8
+    room = _room_to_keep(arrays, autocast or msa.dtype, keep_bytes, ranges) if keeps else 0
     if not unwatched:
-        result = _operators.forward(*arrays, residual, *settings, room)[0]
+        result = _operators.forward(*arrays, residual, *settings, room, rows, columns)[0]
     # Autograd may refuse to change a leaf or a view, and must do so before it is changed.
     elif inplace and not (residual._is_view() or (residual.is_leaf and residual.requires_grad)):
-        return _operators.Eager.apply(*arrays, residual, settings, True, room)
+        return _operators.Eager.apply(*arrays, residual, settings, True, room, part)
     else:
-        result = _operators.Eager.apply(*arrays, residual, settings, False, room)
+        result = _operators.Eager.apply(*arrays, residual, settings, False, room, part)
     return residual.copy_(result) if inplace else result
