@@ -12,6 +12,7 @@ import numpy as np
 from scifuse._adapters import type_name, uncompiled
 from scifuse.smc._filter import filter, progress_bar
 from scifuse.smc._inputs import at_least
+from scifuse.smc._ranks import Alone, Ranks
 from scifuse.smc._transforms import Interval
 from scifuse.smc._unknowns import (
     Unknowns,
@@ -69,12 +70,16 @@ def _log_density(name: str, prior: Any) -> Callable[[Any], Any]:
 
 
 class _Sampler:
-    def __init__(self, unknowns: Unknowns, priors: Mapping[str, Any], run: Any, seed: int) -> None:
-        self.unknowns, self.seed = unknowns, seed
+    """Every rank follows every chain, and runs the filters of its own share of them."""
+
+    def __init__(
+        self, unknowns: Unknowns, priors: Mapping[str, Any], run: Any, seed: int, ranks: Alone
+    ) -> None:
+        self.unknowns, self.seed, self.ranks = unknowns, seed, ranks
         self.priors = {name: _log_density(name, prior) for name, prior in priors.items()}
         # The given model shows the panel's shape, and sets the type: ours are all float64.
         trial = run(unknowns.model, key=0)
-        self.panel_rank = len(trial.log_likelihood.shape)
+        self.trial = on_host(trial.log_likelihood)
         self.run = functools.partial(run, dtype=type_name(trial.particles.dtype))
 
     def log_prior(self, z: Any) -> Any:
@@ -97,8 +102,11 @@ class _Sampler:
         return np.where(np.isfinite(total), total, -math.inf)
 
     def log_likelihood(self, z: Any, rng: np.random.Generator) -> Any:
-        model = self.unknowns.batch_of(self.unknowns.values(z), self.panel_rank)
-        total = total_over_rest(on_host(self.run(model, key=rng.integers(2**63)).log_likelihood))
+        own = self.ranks.share(len(z))
+        values = {name: value[own] for name, value in self.unknowns.values(z).items()}
+        model = self.unknowns.batch_of(values, self.trial.ndim)
+        found = self.run(model, key=rng.integers(2**63), first_filter=own.start * self.trial.size)
+        total = np.concatenate(self.ranks.gather(total_over_rest(on_host(found.log_likelihood))))
         return np.where(np.isnan(total), -math.inf, total)
 
     def first_turn(self, chains: int) -> _Turn:
@@ -169,6 +177,7 @@ def pmmh(
     key: Any = None,
     start: PmmhResult | None = None,
     progress: bool = False,
+    group: Any = None,
     **options: Any,
 ) -> PmmhResult:
     """Draws a model's parameters from their posterior.
@@ -191,9 +200,12 @@ def pmmh(
         start: An earlier result of the same problem, to go on from with its key, chains and
             warm-up. The draws are those of one long run.
         progress: Shows a progress bar. It needs tqdm.
+        group: A `torch.distributed` process group, whose ranks share the chains' filters. Each
+            makes the same call, and gets the result that one process would.
         options: For `filter`: `inputs`, `device`, `dtype`, `scheme`, `ess_threshold` or `y_prev`.
     """
     check_options(options)
+    ranks = Alone() if group is None else Ranks(group)
     if others := (transforms or {}).keys() - priors.keys():
         raise ValueError(f"transforms names {min(others)!r}, which has no prior")
     supports = {name: _support(prior) for name, prior in priors.items()}
@@ -227,12 +239,24 @@ def pmmh(
     run = functools.partial(
         filter, observations=observations, num_particles=num_particles, keep="likelihood", **options
     )
-    sampler = _Sampler(unknowns, priors, run, settings["key"])
-    turns = (
-        [sampler.first_turn(settings["num_chains"])] if start is None else _unpacked(start._chains)
-    )
+    with ranks.together():
+        drawn = ranks.gather(settings["key"])[0]
+        if key is None and start is None:
+            settings["key"] = drawn
+        sampler = _Sampler(unknowns, priors, run, settings["key"], ranks)
+        turns = [] if start is None else _unpacked(start._chains)
+        ranks.check_same(
+            settings
+            | {
+                "num_draws": num_draws,
+                "start's iterations": len(turns),
+                "the log-likelihood of the model and observations": sampler.trial.sum(),
+            }
+        )
+        turns = turns or [sampler.first_turn(settings["num_chains"])]
+    bar = progress_bar(max(end - len(turns), 0), "iteration", progress)
     try:
-        with progress_bar(max(end - len(turns), 0), "iteration", progress) as report:
+        with ranks.together(), bar as report:
             while len(turns) < end:
                 turns.append(sampler.next_turn(turns, len(turns) <= warmup))
                 if report:
