@@ -22,6 +22,7 @@ _OPTIONS = (
     "bool allow_int8, int path"
 )
 _RANGES = "SymInt[]? rows=None, SymInt[]? columns=None"
+_NO_SECOND_ORDER = "scifuse's outer-product mean has no second derivatives"
 
 # Told of each forward pass. Only here can a compiled model's be seen.
 observers: list[Callable[[], None]] = []
@@ -112,6 +113,9 @@ def _gradients(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | Non
     tensors = [gradient, *ctx.saved_tensors]
     wanted = [needs[0], *needs[2:10]]
     if ctx.gather and any(wanted):
+        # DTensor's collectives would cut the graph, and the second derivatives be zero silently.
+        if torch.is_grad_enabled():
+            raise NotImplementedError(f"{_NO_SECOND_ORDER}, so DTensors cannot take create_graph")
         tensors[2] = ctx.gather(tensors[2])
     call = _backward if adapter.can_skip_dispatcher(tensors) else backward
     found = iter(call(*tensors, *ctx.options, wanted, *ctx.ranges) if any(wanted) else ())
@@ -138,11 +142,8 @@ def _save(
 
 def _refuse_second_order(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     given = next((gradient for gradient in gradients if gradient is not None), None)
-    message = "scifuse's outer-product mean has no second derivatives"
-    return (
-        *adapter.refuse_gradients(ctx, given, message)[:19],
-        *(None,) * (len(ctx.needs_input_grad) - 19),
-    )
+    of_tensors = adapter.refuse_gradients(ctx, given, _NO_SECOND_ORDER)[:12]
+    return *of_tensors, *(None,) * (len(ctx.needs_input_grad) - 12)
 
 
 torch.library.register_autograd(
