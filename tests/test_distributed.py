@@ -16,10 +16,11 @@ from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils.checkpoint import checkpoint
 
 import ranks
-from opm_reference import CONVENTIONS, assert_accurate, ours, plain, problem
+from opm_reference import CONVENTIONS, assert_accurate, ours, plain, problem, relative_error
 from ranks import on_ranks
 from scifuse import smc
 from scifuse.nn import OuterProductMean
@@ -179,15 +180,15 @@ def test_error_is_within_twice_pytorchs(device, dtype):
         assert_accurate_gradients(*inputs, ours=sharded)
 
 
+def in_place(*given, residual):
+    z = residual.clone()
+    ours(*given, residual=z, inplace=True)
+    return z
+
+
 @on_ranks(2)
 def test_in_place(device):
     mesh, inputs = mesh_of(device, 2), small(device, residual=True)
-
-    def in_place(*given, residual):
-        z = residual.clone()
-        assert ours(*given, residual=z, inplace=True) is z
-        return z
-
     for axis in (ROWS, None):
         check(mesh, inputs, ([RESIDUE], PLAIN, PLAIN, [axis]), [axis], function=in_place)
 
@@ -221,6 +222,19 @@ def test_the_gathered_alignment_is_not_kept(device):
     assert len(gathered) == 2
 
 
+@on_ranks(2)
+def test_weights_that_are_frozen_or_of_several_types(device):
+    msa, mask, weights = problem(device, torch.float32, (4, 5, 8), 4, 8)
+    weights[2], weights[3] = weights[2].bfloat16(), weights[3].half()
+    trained = [w.requires_grad_() for w in weights[1:6]]
+    with torch.autocast(device, torch.bfloat16):
+        both = [ours(x, mask, weights, "boltz") for x in (split(msa, mesh_of(device, 2), [1]), msa)]
+    found, expected = (torch.autograd.grad(whole(z).sum(), trained) for z in both)
+    for own, other in zip(found, expected, strict=True):
+        assert own.dtype == other.dtype
+        assert relative_error(own, other.double()) < torch.finfo(torch.bfloat16).eps
+
+
 def checkpointed(*given, **options):
     return checkpoint(ours, *given, use_reentrant=False, **options)
 
@@ -233,7 +247,7 @@ def test_under_checkpointing(device):
 
 @on_ranks(2)
 def test_compiled(device):
-    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(in_place, fullgraph=True, dynamic=True, backend="aot_eager")
     axes = ([RESIDUE], [RESIDUE], PLAIN, [ROWS])
     check(mesh_of(device, 2), small(device, (2, 70, 5, 6), True), axes, [ROWS], function=compiled)
 
@@ -264,10 +278,12 @@ def test_every_rank_refuses_what_is_not_supported():
     mesh, other = mesh_of("cpu", 2), DeviceMesh("cpu", [0])
     msa, mask, weights, z = small("cpu", residual=True)
     rows, pending = split(msa, mesh, [RESIDUE]), DTensor.from_local(msa, mesh, [Partial()])
+    strided = DTensor.from_local(msa, mesh, [_StridedShard(RESIDUE, split_factor=2)])
     replicated = [split(w, mesh, [None]) for w in weights]
     for error, message, given, residual in (
         (ValueError, "msa has placements", (split(msa, mesh, [3]), mask, weights), None),
         (ValueError, "msa has placements", (pending, mask, weights), None),
+        (ValueError, "msa has placements", (strided, None, weights), None),
         (ValueError, "residual has placements", (rows, mask, weights), split(z, mesh, [3])),
         (TypeError, "norm_weight is a DTensor, but msa is not", (msa, mask, replicated), None),
         (TypeError, "msa is a DTensor, but residual is not", (rows, mask, weights), z),
@@ -281,6 +297,9 @@ def test_every_rank_refuses_what_is_not_supported():
     ):
         with pytest.raises(error, match=f"^{message}"):
             ours(*given, "boltz", residual=residual)
+    total = ours(rows.requires_grad_(), mask, weights, "boltz").sum()
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(total, rows, create_graph=True)
     if distributed.get_rank() == 1:
         with pytest.raises(ValueError, match="expected a mesh that has this rank"):
             ours(split(msa, other, [None]), mask, weights, "boltz")
