@@ -142,6 +142,8 @@ def test_an_interrupted_run_goes_on_as_one(stop):
     )
     with pytest.raises(ValueError, match="num_chains is 6, but start has 5"):
         smc.pmmh(built_in(), NILE[:20], priors=PRIORS, start=part, num_chains=6, **options)
+    with pytest.raises(ValueError, match="checksum of the observations"):
+        smc.pmmh(built_in(), NILE[:21], priors=PRIORS, start=part, **options)
 
 
 @pytest.mark.parametrize(

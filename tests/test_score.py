@@ -206,6 +206,9 @@ FUNCTIONS = [
     lambda a: special.log_ndtr(-a) + special.log_ndtr(-100 * a) + (7 * a) % 2,
     lambda a: special.i0e(-a) + special.i0e(50 * a) + special.i0(a),
     lambda a: np.interp(a, [0, 0.3, 0.5, 1], TABLE * a),
+    # These have a tie at 0.41.
+    lambda a: special.log_expit(0.41 - a) + np.logaddexp(2 * a, 0.82) + np.hypot(a, 0.41),
+    lambda a: special.xlogy(a - 0.41, 3) + np.interp(a, [0, 0.41, 0.82], [0, 1, 2]),
 ]
 DENSITIES = [
     (lambda a: logpdf.gamma(2, 3 * a, rate=a), lambda a: stats.gamma.logpdf(2, 3 * a, scale=1 / a)),
@@ -277,6 +280,63 @@ def test_a_jump_that_the_parameters_do_not_move(device):
     assert_near(gradients(result.log_likelihood, given)["a"], gradients(total, exact)["a"], 0.01)
 
 
+def test_narrow_noise(device):
+    y, noise = np.random.default_rng(2).normal(size=(6, 1)), np.array([1e-12, 1e-6, 1.0])
+    one, given = leaves("cpu", A=[[0.9]]), leaves(device, (32, 3), A=[[0.9]])
+    model = smc.LinearGaussian(
+        **given, C=1, Q=noise[:, None, None], R=1, initial_mean=1, initial_cov=1
+    )
+    found = gradients(smc.filter(model, y, num_particles=4000, key=0).log_likelihood, given)["A"]
+    unit = torch.ones(1, 1).double()
+    for k, Q in enumerate(noise):
+        exact = kalman(y, one["A"].expand(6, 1, 1), unit, Q * unit, unit, unit[0], unit)
+        assert_near(found[:, k], gradients(exact, one)["A"], 0.02)
+
+
+@smc.model
+class Awkward:
+    """The mean of its weights has a closed form, by `which`."""
+
+    a: float
+    which: int
+
+    def initial(self, rng):
+        a, z = self.a, rng.normal()
+        invalid = rng.binomial(1, np.where(z > 0, a, -a))
+        gamma = rng.gamma(2, rate=a)
+        return np.select(
+            [self.which == k for k in range(4)],
+            [
+                -(rng.normal(a, abs(z)) ** 2),
+                np.where(z > 0, invalid, 0),
+                logpdf.gamma(gamma, 2, rate=1 + a) - logpdf.gamma(gamma, 2, rate=a) - gamma,
+                logpdf.poisson(1, np.where(z > 0, 1, a - 0.5)),
+            ],
+        )
+
+    def transition(self, x):
+        return x
+
+    def log_likelihood(self, x):
+        return x
+
+
+def test_awkward_draws(device):
+    def spread(a):
+        return stats.norm.expect(
+            lambda z: np.exp(-a * a / (1 + 2 * z * z)) / np.sqrt(1 + 2 * z * z)
+        )
+
+    means = [spread, lambda a: 1 + a * (math.e - 1) / 2, lambda a: ((1 + a) / (2 + a)) ** 2]
+    given = leaves(device, (32, 4), a=0.5)
+    result = smc.filter(Awkward(**given, which=np.arange(4)), [0.0], num_particles=16_000, key=0)
+    found = gradients(result.log_likelihood, given)["a"]
+    assert_near(found[:, :3], np.array([np.log(f(0.501) / f(0.499)) / 0.002 for f in means]), 0.02)
+    # The particles whose weight is zero would gain some.
+    assert result.log_likelihood.isfinite().all()
+    assert np.isnan(found[:, 3]).all()
+
+
 JUMPS = {
     "threshold": (lambda a, x, rng: np.where(x > a, 1.0, 0.0), lambda a, x: x),
     "chance": (lambda a, x, rng: 1.0 * (rng.random() < a), lambda a, x: x),
@@ -286,6 +346,10 @@ JUMPS = {
     "table": (lambda a, x, rng: a * x, lambda a, x: smc.lookup(TABLE, x, outside=0)),
     "range": (lambda a, x, rng: x, lambda a, x: logpdf.uniform(0, x - a, x + a)),
     "shifted range": (lambda a, x, rng: x, lambda a, x: logpdf.exponential(x - a)),
+    "bearing": (lambda a, x, rng: np.arctan(1 / (x + a)), lambda a, x: x),
+    "sign": (lambda a, x, rng: (x - a) / abs(x - a), lambda a, x: x),
+    "domain": (lambda a, x, rng: 1.0 * np.isnan(np.sqrt(x - a)), lambda a, x: x),
+    "rounded parameter": (lambda a, x, rng: np.rint(100 * a), lambda a, x: x),
     "long vector": (
         lambda a, x, rng: x,
         lambda a, x: logpdf.normal(np.sign(x - a * np.arange(40))).sum(),
@@ -298,7 +362,7 @@ def test_a_jump_that_they_move_is_refused(name):
     model = two_steps(*JUMPS[name])(**leaves("cpu", a=0.4))
     settings = DEFAULTS | {"key": 0}
     with pytest.raises(NotImplementedError, match=r"no unbiased gradient(.|\n)*test_score\.py"):
-        scores(model, ["a"], ([0, 0], None, None), settings, (10, 1), holding=True)
+        scores(model, ["a"], ([0, 0], None, None), settings, (10, 1), torch.zeros(()))
 
 
 def test_shared_parameters_weights_and_failures(device):

@@ -1,6 +1,7 @@
 """The built-in model as an `@smc.model`, for what only the tracer provides."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from scifuse.smc import logpdf
 from scifuse.smc._linear_gaussian import COVARIANCES, NAMES, RANKS, LinearGaussian
 from scifuse.smc._model import Matrix, Vector, model
+from scifuse.smc._trace.parameters import LARGEST_COVARIANCE
 from scifuse.smc._trace.values import Shape
 
 
@@ -52,6 +54,12 @@ def as_traced(given: LinearGaussian) -> Any:
     """It reads only the lower triangle of each covariance."""
     arrays = {name: a for name, a in zip(NAMES, given._arrays, strict=True) if a is not None}
     shapes = tuple((name, tuple(array.shape[-RANKS[name] :])) for name, array in arrays.items())
+    if (rows := max(given.C.shape[-2:])) > LARGEST_COVARIANCE:
+        raise NotImplementedError(
+            f"LinearGaussian has {rows} state or observed components; its gradient and smc.if2 "
+            f"take at most {LARGEST_COVARIANCE}"
+        )
     for name in set(given.time_varying):
-        arrays[name] = arrays[name].reshape((*arrays[name].shape[: -RANKS[name]], -1))
+        shape, rank = arrays[name].shape, RANKS[name]
+        arrays[name] = arrays[name].reshape((*shape[:-rank], math.prod(shape[-rank:])))
     return _class_of(shapes, frozenset(given.time_varying), given.starts_before_data)(**arrays)

@@ -211,6 +211,12 @@ def if2(
         raise ValueError(
             "the filter failed in every pass; check the model, the transforms and the step sizes"
         )
+    if skipped := int((~np.isfinite(totals)).sum()):
+        warnings.warn(
+            f"if2 skipped {skipped} of {totals[:, 1:].size} passes, whose filters failed; a "
+            "parameter with bounds needs an entry in transforms",
+            stacklevel=3,
+        )
     estimates = unknowns.values(means[:, -1])
     return If2Result(
         unknowns.batch_of(estimates, len(shape)), estimates, unknowns.values(means), totals[:, 1:]

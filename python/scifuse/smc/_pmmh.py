@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from scifuse._adapters import type_name, uncompiled
 from scifuse.smc._filter import filter, progress_bar
-from scifuse.smc._inputs import at_least
+from scifuse.smc._inputs import at_least, read
 from scifuse.smc._ranks import Alone, Ranks
 from scifuse.smc._transforms import Interval
 from scifuse.smc._unknowns import (
@@ -26,6 +27,7 @@ from scifuse.smc._unknowns import (
 _ACCEPTANCE = 0.15
 # Warm-up estimates the posterior's covariance this often, from the later half of its draws.
 _WINDOW = 20
+_DATA = "the checksum of the observations"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -219,19 +221,22 @@ def pmmh(
         "num_chains": num_chains,
         "num_warmup": num_warmup,
     }
+    values = on_host(read("observations", observations).array).astype(np.float32)
+    checksum = zlib.crc32(np.nan_to_num(values).tobytes())
     if start is None:
         settings: dict[str, Any] = {
             "key": seed_of(key),
             "num_chains": at_least("num_chains", 16 if num_chains is None else num_chains, 1),
             "num_warmup": at_least("num_warmup", 500 if num_warmup is None else num_warmup, 0),
             "parameters": layout,
+            _DATA: checksum,
         }
     elif not isinstance(start, PmmhResult):
         raise TypeError(f"start is a {type(start).__name__}; expected the result of smc.pmmh")
     else:
         settings = start._chains["settings"]
-        for name, value in (given | {"parameters": layout}).items():
-            if value not in (None, settings[name]):
+        for name, value in (given | {"parameters": layout, _DATA: checksum}).items():
+            if value not in (None, settings.get(name, value)):
                 raise ValueError(f"{name} is {value}, but start has {settings[name]}")
     warmup: int = settings["num_warmup"]
     end = 1 + warmup + at_least("num_draws", num_draws, 0)

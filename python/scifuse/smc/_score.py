@@ -1,7 +1,11 @@
-"""Estimates the gradient of the log-likelihood, by a filter whose particles carry their scores."""
+"""Estimates the gradient of the log-likelihood, by a filter whose particles carry their scores.
+
+Normal draws can be held (_trace/anchors.py) or pass derivatives on. Holding is quicker, and
+steadier for chaotic models, but noisy where a draw is narrow. Each filter tries both, briefly.
+"""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -18,6 +22,16 @@ from scifuse.smc._trace.values import Shape
 # Numbers in one run. More would share its draws, but no longer fit a GPU's registers.
 _TOGETHER = 16
 _MOST = 256
+_TRIAL_PARTICLES, _TRIAL_STEPS = 128, 16
+# Holding is given up if its scores have this many times the variance.
+_NOISIER = 16
+
+# when(filters, compute, otherwise) gives compute(), or may give `otherwise` if no filter is true.
+When = Callable[[Any, Callable[[], Any], Any], Any]
+
+
+def when_any(filters: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
+    return compute() if filters.any() else otherwise
 
 
 def _own_shape(model: Any, name: str) -> Shape:
@@ -26,14 +40,69 @@ def _own_shape(model: Any, name: str) -> Shape:
     return tuple(getattr(model, name).shape[-RANKS[name] - (name in model.time_varying) :])
 
 
+class _Estimator:
+    """Its arrays are `[..., entries]`."""
+
+    def __init__(
+        self, model: Any, entries: list[tuple[str, int]], data: Any, settings: Any, size: Any
+    ) -> None:
+        self.model, self.data, self.settings, self.count = model, data, settings, size[0]
+        together = min(_TOGETHER, max(1, (_core.MAX_COMPONENTS - size[1]) // (size[1] + 1)))
+        self.groups = [tuple(entries[k : k + together]) for k in range(0, len(entries), together)]
+
+    def _last(self, moment: str, holding: bool, count: int, steps: float = math.inf) -> Any:
+        """That moment of the particles' scores, after the last step."""
+        observations, inputs, y_prev = self.data
+        parts = []
+        for group in self.groups:
+            purpose = Gradient(group, holding)
+            settings = dict(self.settings)
+            run = TracedRun(
+                self.model, settings, observations, inputs, None, y_prev=y_prev, purpose=purpose
+            )
+            run.count, end = count, int(min(steps, run.series.array.shape[-2]))
+            # Summaries of every step would slow a long run.
+            begin = end - 1 if end > _TRIAL_STEPS else 0
+            earlier = run(*_rows(run, 0, begin), None, 0, "likelihood")._start() if begin else None
+            last = run(*_rows(run, begin, end), earlier, begin, "summaries")
+            parts.append(last._raw(moment)[..., -1:, -len(group) :].sum(-2))
+        return library_of(parts[0]).xp.concatenate(parts, axis=-1) if parts[1:] else parts[0]
+
+    def _whole(self, holding: bool) -> Any:
+        return self._last("mean", holding, self.count)
+
+    def __call__(self, log_likelihood: Any, when: When) -> Any:
+        trials = {}
+        for holding in (False, True):
+            try:
+                trials[holding] = self._last("variance", holding, _TRIAL_PARTICLES, _TRIAL_STEPS)
+            except NotImplementedError:
+                if holding and not trials:
+                    raise
+        if len(trials) == 1:
+            return self._whole(*trials)
+
+        passed, held = trials.values()
+        xp = library_of(held).xp
+        noisy = (held > _NOISIER * passed).any(-1) & ~(passed > _NOISIER * held).any(-1)
+        passes = xp.isfinite(passed).all(-1) & (noisy | ~xp.isfinite(held).all(-1))
+        found = when(~passes, lambda: self._whole(True), held * math.nan)
+        again = xp.isfinite(log_likelihood) & (passes | ~xp.isfinite(found).all(-1))
+        return when(again, lambda: xp.where(again[..., None], self._whole(False), found), found)
+
+
+def _rows(run: TracedRun, begin: int, end: int) -> tuple[Any, Any]:
+    return run.series.rows(begin, end), run.controls and run.controls.rows(begin, end)
+
+
 def scores(
     model: Any,
     names: Collection[str],
     data: tuple[Any, Any, Any],
     settings: dict[str, Any],
     size: tuple[int, int],
-    *,
-    holding: bool,
+    log_likelihood: Any,
+    when: When = when_any,
 ) -> dict[str, Any]:
     """For each named parameter, `[..., *its own axes]`: one gradient for each filter.
 
@@ -41,8 +110,6 @@ def scores(
         data: The call's observations, inputs and y_prev.
         settings: Those of its result.
         size: The number of particles, and of the state's components.
-        holding: Holds the outcomes of normal draws fixed. That is quicker and, for chaotic models,
-            steadier, but gives NaN where such a draw has no spread. Try it first.
     """
     built_in = isinstance(model, LinearGaussian)
     shapes = {name: _own_shape(model, name) for name in names}
@@ -57,34 +124,20 @@ def scores(
     places |= {name: np.maximum(places[name], places[name].swapaxes(-1, -2)) for name in mirrored}
     entries = [(name, int(place)) for name in names for place in np.unique(places[name])]
 
-    traced = as_traced(model) if built_in else model
-    together = min(_TOGETHER, max(1, (_core.MAX_COMPONENTS - size[1]) // (size[1] + 1)))
-    found: dict[tuple[str, int], Any] = {}
-    for first in range(0, len(entries), together):
-        own = tuple(entries[first : first + together])
-        means = _run(traced, Gradient(own, holding), data, settings, size[0])
-        found |= {entry: means[..., k - len(own)] for k, entry in enumerate(own)}
+    xp, batch = library_of(log_likelihood).xp, tuple(log_likelihood.shape)
+    found = log_likelihood[..., None][..., :0]
+    if entries:
+        estimator = _Estimator(
+            as_traced(model) if built_in else model, entries, data, settings, size
+        )
+        found = estimator(log_likelihood, when)
+        found = xp.where(xp.isfinite(log_likelihood)[..., None], found, math.nan)
 
-    gradients = {}
+    gradients, first = {}, 0
     for name, place in places.items():
-        shares = np.bincount(place.ravel())
-        parts = [found[name, int(k)] / int(shares[k]) for k in place.flat]
-        stacked = library_of(parts[0]).xp.stack(parts, -1)
-        gradients[name] = stacked.reshape((*stacked.shape[:-1], *place.shape))
+        _, index, shares = np.unique(place.ravel(), return_inverse=True, return_counts=True)
+        own = found[..., first : first + len(shares)]
+        if name in mirrored and len(shares) < place.size:
+            own = xp.stack([own[..., int(k)] / int(shares[k]) for k in index], -1)
+        gradients[name], first = own.reshape((*batch, *place.shape)), first + len(shares)
     return gradients
-
-
-def _run(model: Any, gradient: Gradient, data: Any, settings: Any, count: int) -> Any:
-    """The mean of each column after the last observation."""
-    observations, inputs, y_prev = data
-    run = TracedRun(
-        model, dict(settings), observations, inputs, None, y_prev=y_prev, purpose=gradient
-    )
-    run.count, length = count, run.series.array.shape[-2]
-
-    def rows(begin: int, end: int) -> tuple[Any, Any]:
-        return run.series.rows(begin, end), run.controls and run.controls.rows(begin, end)
-
-    earlier = run(*rows(0, length - 1), None, 0, "likelihood")._start() if length > 1 else None
-    last = run(*rows(max(length - 1, 0), length), earlier, max(length - 1, 0), "summaries")
-    return last._raw("mean").sum(-2)  # over one step, or none

@@ -13,24 +13,17 @@ from scifuse.smc._linear_gaussian import NAMES, RANKS, LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import DEFAULTS, Run
-from scifuse.smc._score import scores
+from scifuse.smc._score import scores, when_any
 
 _SETTINGS = ("scheme", "ess_threshold", "replicates", "first_filter", "common_noise", "dtype")
 
 
 def _estimate(log_likelihood: Tensor, *problem: Any) -> list[Tensor]:
-    """The arguments are those of `scores`. A filter that failed has no gradient."""
-    found = list(scores(*problem, holding=True).values())
-    if log_likelihood.is_cuda and torch.cuda.is_current_stream_capturing():
-        return found
-    rank, alive = log_likelihood.ndim, log_likelihood.isfinite()
-    whole = torch.cat([own.reshape(*alive.shape, own.shape[rank:].numel()) for own in found], -1)
-    lost = alive & ~whole.isfinite().all(-1)
-    if not lost.any():
-        return found
-    again = scores(*problem, holding=False).values()
-    pairs = zip(again, found, strict=True)
-    return [torch.where(_along(lost, own), own, first) for own, first in pairs]
+    """The arguments are those of `scores`. A CUDA graph cannot look at values."""
+    capturing = log_likelihood.is_cuda and torch.cuda.is_current_stream_capturing()
+    when = (lambda _, compute, __: compute()) if capturing else when_any
+    found = scores(*problem, log_likelihood=log_likelihood, when=when)  # type: ignore[misc]
+    return [own.clone(memory_format=torch.contiguous_format) for own in found.values()]
 
 
 def _along(batch: Tensor, like: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ def _is_absent(leaf: Node, y: Value) -> Any:
     return np.isnan(Value(leaf)) & (column >= 0) & (column < table.extent(0))
 
 
+@seamless()
 def _is_missing(y: Value) -> Any:
     """NaN that comes from an observation. NaN from a state or a parameter must fail the filter."""
     graph = y.node.graph
@@ -69,10 +70,24 @@ def _each(density: Callable[..., Any], y: Any, *given: Any) -> Any:
     return elementwise(one, y, *given)
 
 
+def _is_never_negative(node: Node) -> bool:
+    """As far as its form shows."""
+    if node.name in ("*", "/"):
+        return all(map(_is_never_negative, node.args))
+    if node.name == "where":  # parameters.not_negative
+        test, value, otherwise = node.args
+        checked = test.name == "<=" and test.args[1] is value and Value(test.args[0]).known == 0
+        return checked and math.isnan(Value(otherwise).known or 0)
+    return node.name in ("exp", "gamma") or (Value(node).known or 0) > 0
+
+
 def _note_edges(outside: Node) -> None:
     """A density is continuous but for the ends of its range."""
-    if outside.detail in ("<", "<=") and outside.graph.for_gradient:
-        outside.graph.note_jump(outside)
+    if outside.name in ("<", "<=") and outside.graph.for_gradient:
+        y, end = outside.args
+        infinite = any(math.isinf(Value(arg).known or 0) for arg in (y, end))
+        if not infinite and not (Value(end).known == 0 and _is_never_negative(y)):
+            outside.graph.note_jump(outside)
     for part in outside.args:
         if part.kind == Kind.TRUTH:
             _note_edges(part)

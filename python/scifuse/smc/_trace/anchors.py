@@ -25,8 +25,10 @@ def _through(anchor: Anchor, node: Node, place: int) -> Anchor | None:
     if op in ("+", "same") or (op, place) == ("fma", 2):
         return anchor
     if op in ("*", "fma") or (op, place) == ("/", 0):
-        factor = node.args[1 - place], -1 if op == "/" else 1
-        return anchor._replace(factors=(*anchor.factors, factor))
+        factor = node.args[1 - place]
+        # The score divides by it, and would have no mean if particles brought it near zero.
+        if not factor.varying or factor.name == "exp":
+            return anchor._replace(factors=(*anchor.factors, (factor, -1 if op == "/" else 1)))
     return None
 
 

@@ -14,8 +14,10 @@ from typing import Any
 COUNT_DRAWS = ("poisson", "binomial")
 REJECTING = (*COUNT_DRAWS, "gamma", "log_of_gamma", "von_mises")
 DRAWS = (*REJECTING, "normal", "uniform")
-# The operations whose results jump, by name.
-_JUMPING = frozenset(("<", "<=", "==", "!=", "floor", "rint", "copysign", "entry"))
+# The operations whose results may jump, by name.
+_JUMPING = frozenset(
+    ("<", "<=", "==", "!=", "floor", "rint", "copysign", "entry", "/", "atan", "tanh")
+)
 
 
 class TraceError(TypeError):
@@ -73,9 +75,8 @@ class Node:
 class Graph:
     """Equal operations share a node."""
 
-    def __init__(self, arrays: int, for_gradient: bool = False, holding: bool = False) -> None:
-        self.for_gradient, self.holding = for_gradient, holding
-        self.notes_jumps = for_gradient
+    def __init__(self, arrays: int, for_gradient: bool = False) -> None:
+        self.for_gradient = self.notes_jumps = for_gradient
         self.jumps: dict[Node, str] = {}  # with their places in the user's code
         self.choices: dict[Node, list[Node]] = {}  # drawn indices, with their weights
         self.open_loops: list[Loop] = []

@@ -167,7 +167,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
             k = np.clip(_search(grid, x, "right") - 1, 0, last)
             start, low = grid.at(k), values.at(k)
             between = low + (x - start) / (grid.at(k + 1) - start) * (values.at(k + 1) - low)
-            value = where((x <= start) | (k == last), low, between)
+            on_grid = (x == start) & np.isnan(between)
+            value = where((x < start) | (k == last) | on_grid, low, between)
         if left is not None:
             value = where(x < grid.at(0), left, value)
         return value if right is None else where(x > grid.at(last), right, value)

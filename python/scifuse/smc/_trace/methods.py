@@ -305,8 +305,8 @@ def _stored(value: Any, kind: Kind) -> Any:
 
 
 def trace(request: Request) -> Trace:
-    arrays, purpose = _FIRST_FIELD + len(request.fields) + bool(request.walkers), request.purpose
-    graph = Graph(arrays) if isinstance(purpose, str) else Graph(arrays, True, purpose.holding)
+    arrays = _FIRST_FIELD + len(request.fields) + bool(request.walkers)
+    graph = Graph(arrays, for_gradient=isinstance(request.purpose, Gradient))
     token = ACTIVE.set(graph)
     try:
         return _Tracer(request, graph).run()

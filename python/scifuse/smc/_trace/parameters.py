@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from scifuse.smc._trace.graph import ACTIVE, Node, TraceError, active, seamless
+from scifuse.smc._trace.graph import ACTIVE, Node, TraceError, seamless
 from scifuse.smc._trace.ufuncs import number, unless_invalid, where
 from scifuse.smc._trace.values import Array, Value, elementwise, scalar, traced
 
 # A covariance may be this far from being one, relative to its variances: float32's rounding.
 _SLACK = 1e-5
 # Its factor takes the cube of this many operations, each a line of code.
-_LARGEST_COVARIANCE = 20
+LARGEST_COVARIANCE = 20
 
 
 @seamless()  # as a whole turn changes nothing that is made of an angle
@@ -65,8 +65,8 @@ def square(name: str, given: Any, size: int) -> list[list[Any]]:
     array = traced(given)
     if not isinstance(array, Array) or array.shape != (size, size):
         raise TraceError(f"{name} has shape {array.shape}; expected {(size, size)}")
-    if size > _LARGEST_COVARIANCE:
-        raise TraceError(f"{name} has {size} rows; expected at most {_LARGEST_COVARIANCE}")
+    if size > LARGEST_COVARIANCE:
+        raise TraceError(f"{name} has {size} rows; expected at most {LARGEST_COVARIANCE}")
     return [list(row) for row in array]
 
 
@@ -90,8 +90,6 @@ def cholesky(cov: list[list[Any]], singular: bool) -> list[list[Any]]:
             else:
                 entry = np.sqrt(unless_invalid(rest > 0, rest))
                 vanishes = (rest <= 1e-14 * row[i]) & (rest >= -slack)
-                if singular and active().holding:  # a draw this narrow gives a useless score
-                    entry = unless_invalid(rest > slack, entry)
             factor[i].append(
                 where(vanishes, 0, unless_invalid(np.isfinite(entry), entry)) if singular else entry
             )

@@ -78,14 +78,15 @@ def of_operation(name: str, result: Any, *args: Any) -> tuple[Any, ...]:
 
 
 def of_draw(op: str, drawn: Any, *args: Any) -> tuple[Any, Any]:
-    """By its last parameter; and whether that is at the end of its range, where there is none."""
+    """By its last parameter; and, at an end of its range, where there is none, how many trials
+    the parameter's change would reach."""
     last = args[-1]
     if op == "poisson":
-        return (drawn - last) / last, last == 0
+        return (drawn - last) / last, where(last == 0, 1, 0)
     if op == "binomial":
         n = args[0]
         slope = where(n == 0, 0, (drawn - n * last) / (last * (1 - last)))
-        return slope, (n > 0) & ((last == 0) | (last == 1))
+        return slope, where((last == 0) | (last == 1), n, 0)
     if op == "von_mises":
-        return np.cos(drawn) - call("i1e", last) / call("i0e", last), False
-    return drawn - (_stirling_slope(last) + np.log(last) - 0.5 / last), last == 0  # log_of_gamma
+        return np.cos(drawn) - call("i1e", last) / call("i0e", last), 0
+    return drawn - (_stirling_slope(last) + np.log(last) - 0.5 / last), where(last == 0, 1, 0)

@@ -4,13 +4,14 @@ Resampling copies it with the state, which accounts for how the ancestors depend
 (Poyiadjis, Doucet and Singh, 2011). The columns are the state, its derivatives, and the scores.
 """
 
-import math
 from typing import Any
+
+import numpy as np
 
 from scifuse.smc._trace.codegen import Method
 from scifuse.smc._trace.graph import Kind
 from scifuse.smc._trace.tangents import Differentiator, Seeds, Tangent, add
-from scifuse.smc._trace.ufuncs import number, where
+from scifuse.smc._trace.ufuncs import number, unless_invalid
 from scifuse.smc._trace.values import Value, make
 
 
@@ -49,14 +50,18 @@ def with_scores(
         if writes:
             for index, (d, k) in enumerate(slots, size):
                 writes[index] = duals[method.writes[d]].tangent.get(k, 0.0)
-        weight = None
+        weight: Any = None
         if method.log_weight is not None:
             weight, tangent = duals[method.log_weight]
             score = add(score, tangent)
-        for k in range(count) if name == "initial" else score:
-            total = score.get(k, 0.0) if name == "initial" else _column(first + k) + score[k]
-            # A particle without weight may have any score, and NaN would spoil the mean.
-            writes[first + k] = total if weight is None else where(weight == -math.inf, 0.0, total)
+        totals = [
+            score.get(k, 0.0) if name == "initial" else _column(first + k) + score.get(k, 0.0)
+            for k in range(count)
+        ]
+        writes |= dict(enumerate(totals, first))
+        if name == "log_likelihood":
+            # Or resampling could drop the only particles that show the gradient to be undefined.
+            weight = unless_invalid(np.isfinite(sum(totals)), weight)
         nodes = {index: number(value).node for index, value in writes.items()}
         written[name] = Method(nodes, None if weight is None else weight.node)
     return written, [_column(index) for index in range(size, first + count)]

@@ -22,7 +22,7 @@ Tangent = dict[int, Any]
 Seeds = dict[int, list[tuple[int, int, int]]]
 
 # A probability that has been rounded to 0 or 1 changes by less than this.
-_SATURATED = 1e-5
+_SATURATED = 1e-6
 _SCORE = -1  # among the indices of a loop's carried values
 
 
@@ -57,16 +57,23 @@ def _chosen(condition: Any, yes: Dual, no: Dual) -> Tangent:
     return {k: where(condition, yes.tangent.get(k, 0.0), no.tangent.get(k, 0.0)) for k in keys}
 
 
-def _score_of_draw(drawn: Any, slope: Any, at_end: Any, tangent: Tangent) -> Tangent:
-    """A draw that is NaN either fails the filter or goes unused."""
-    return {
-        k: where(
-            np.isnan(drawn),
-            0.0,
-            where(at_end, where(abs(own) < _SATURATED, 0.0, math.nan), slope * own),
-        )
-        for k, own in tangent.items()
-    }
+def _score_of_draw(valid: Any, slope: Any, trials_at_end: Any, tangent: Tangent) -> Tangent:
+    """An invalid draw either fails the filter or goes unused."""
+    found = {}
+    for k, own in tangent.items():
+        at_end = where(trials_at_end * abs(own) < _SATURATED, 0.0, math.nan)
+        found[k] = where(valid, where(trials_at_end > 0, at_end, slope * own), 0.0)
+    return found
+
+
+def _edges(node: Node) -> tuple[Node, ...]:
+    """The values at some of which `node` jumps."""
+    if node.name in ("atan", "tanh"):  # of a quotient, at its pole
+        return node.args[0].args[1:] if node.args[0].name == "/" else ()
+    if node.name == "/":  # x / abs(x), or its inverse
+        signs = [a for a, b in (node.args, node.args[::-1]) if b.name == "fabs" and b.args[0] is a]
+        return tuple(signs)
+    return {"entry": node.args[1:3], "copysign": node.args[1:]}.get(node.name, node.args)
 
 
 class Differentiator:
@@ -150,14 +157,12 @@ class Differentiator:
         return add(tangent, args[3].tangent, where(inside, 0.0, 1.0))
 
     def _check_for_jump(self, node: Node) -> None:
-        place = self._graph.jumps.get(node)
-        edges = node.args[1:3] if node.op == "entry" else node.args
-        edges = edges[1:] if node.detail == "copysign" else edges
-        moves = any(self._dual(arg).tangent for arg in edges)
-        known = [Value(arg).known for arg in edges]
-        # Tests for NaN and infinity have no edge.
-        sharp = edges != edges[:1] * 2 and not any(own and math.isinf(own) for own in known)
-        if place is not None and moves and sharp and not self._continuous.isdisjoint(edges):
+        if (place := self._graph.jumps.get(node)) is None:
+            return
+        edges = _edges(node)
+        # A parameter that is rounded has a slope of zero, which is right but misleads.
+        random = node.name == "rint" or not self._continuous.isdisjoint(edges)
+        if random and any(self._dual(arg).tangent for arg in edges):
             raise NotImplementedError(
                 "log_likelihood has no unbiased gradient here: a comparison, a rounding, a look-up "
                 "or the end of a density's range jumps at a point that the parameters move. Write "
@@ -175,8 +180,8 @@ class Differentiator:
         self.duals[node] = Dual(drawn if op == node.op else np.exp(drawn), {})
         if not tangent:
             return {}
-        slope, at_end = partials.of_draw(op, drawn, *[arg.value for arg in args])
-        return _score_of_draw(drawn, slope, at_end, tangent)
+        slope, trials = partials.of_draw(op, drawn, *[arg.value for arg in args])
+        return _score_of_draw(~np.isnan(drawn), slope, scalar(trials), tangent)
 
     def _hold(self, node: Node, score: Tangent) -> Tangent:
         """The draw moves so that `node` does not."""
@@ -197,9 +202,12 @@ class Differentiator:
         if len(weights) == 1:  # the chance of 1, and not of 0
             weights.insert(0, Dual(1 - weights[0].value, add({}, weights[0].tangent, -1)))
         total = sum(weight.value for weight in weights)
+        valid = np.all(
+            np.stack([(total > 0) & (total < math.inf), *(w.value >= 0 for w in weights)])
+        )
         for k, (weight, tangent) in enumerate(weights):
             slope = where(chosen == k, 1 / weight, 0.0) - 1 / total
-            score = add(score, _score_of_draw(slope + total, slope, weight == 0, tangent))
+            score = add(score, _score_of_draw(valid, slope, where(weight == 0, 1, 0), tangent))
         return score
 
     def _loop(self, old: Loop) -> Tangent:

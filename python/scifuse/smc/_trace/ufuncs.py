@@ -159,11 +159,12 @@ def _power(a: Any, b: Any) -> Any:
 
 
 def _logaddexp(a: Any, b: Any) -> Any:
-    return where(a == b, a + math.log(2), np.maximum(a, b) + np.log1p(np.exp(-abs(a - b))))
+    tie = 0.5 * a + 0.5 * b + math.log(2)  # of both, for the derivative
+    return where(a == b, tie, np.maximum(a, b) + np.log1p(np.exp(-abs(a - b))))
 
 
 def _hypot(a: Any, b: Any) -> Any:
-    large, small = np.maximum(abs(a), abs(b)), np.minimum(abs(a), abs(b))
+    large, small = np.maximum(abs(a), abs(b)), np.minimum(abs(b), abs(a))
     value = where(large == 0, 0, large * np.sqrt(1 + (small / large) ** 2))
     return where(np.isinf(a) | np.isinf(b), math.inf, value)
 
@@ -190,7 +191,7 @@ def _betaln(a: Any, b: Any) -> Any:
 
 
 def _times_log(x: Any, y: Any, log: Any) -> Any:
-    return where((x == 0) & ~np.isnan(y), 0, x * log(y))
+    return where((x == 0) & ~np.isnan(y) & ~np.isfinite(log(y)), 0, x * log(y))
 
 
 _RULES: dict[str, Callable[..., Any]] = {
