@@ -78,6 +78,8 @@ void prefer_huge_pages(void* data, int64_t bytes) {
 }
 
 Shape to_shape(const nb::tuple& sizes) {
+  if (sizes.size() > kMaxRank)
+    fail<ValueError>("an array has ", sizes.size(), " axes; expected at most ", kMaxRank);
   Shape shape;
   for (const nb::handle size : sizes) shape = shape.followed_by({nb::cast<int64_t>(size)});
   return shape;
@@ -96,6 +98,21 @@ Preferences& preferences() {
   return current;
 }
 
+DeviceProperties preferred_properties(Device device) {
+  DeviceProperties properties = properties_of(device);
+  properties.isa = smaller(properties.isa, preferences().isa.value_or(properties.isa));
+  return properties;
+}
+
+Tensor broadcast(const Tensor& tensor, const Shape& shape) {
+  Tensor wider{tensor.data, tensor.dtype, tensor.device, shape};
+  for (int axis = 1; axis <= tensor.shape.rank; ++axis) {
+    if (tensor.shape.from_end(axis) == shape.from_end(axis))
+      wider.stride[shape.rank - axis] = tensor.stride[tensor.shape.rank - axis];
+  }
+  return wider;
+}
+
 DeviceArray::DeviceArray(const Shape& shape, DType dtype, Device device)
     : tensor_(Tensor::contiguous(nullptr, dtype, shape, device)) {
   properties_of(device);
@@ -104,13 +121,6 @@ DeviceArray::DeviceArray(const Shape& shape, DType dtype, Device device)
 
 DeviceArray::~DeviceArray() {
   if constexpr (kWithCuda) cuda::release(tensor_.device, const_cast<void*>(tensor_.data));
-}
-
-void DeviceArray::broadcast_to(const Shape& shape) {
-  for (int axis = 0; axis < shape.rank; ++axis) {
-    if (tensor_.shape.size[axis] != shape.size[axis]) tensor_.stride[axis] = 0;
-  }
-  tensor_.shape = shape;
 }
 
 Tensor Viewer::operator()(const char* name, nb::handle array) {
@@ -135,6 +145,8 @@ Tensor Viewer::operator()(const char* name, nb::handle array) {
                         .strides = const_cast<int64_t*>(imported.stride_ptr())};
     held_.push_back(std::move(imported));
     return tensor_of(name, view, array);
+  } else if (nb::isinstance<Placeholder>(array)) {
+    return nb::cast<const Placeholder&>(array).tensor;
   }
   fail<TypeError>(name, " is a ", nb::type_name(array.type()).c_str(),
                   " that cannot be read; expected a dense array of real numbers");
@@ -148,11 +160,12 @@ std::optional<Tensor> Viewer::optional(const char* name, nb::handle array) {
 Host::Host(const nb::tuple& host, nb::handle like, Device device)
     : empty_(host[0]),
       like_(like),
-      stream_(PyLong_AsVoidPtr(nb::handle(host[1]).ptr())),
-      properties_(properties_of(device)) {
+      rehearses_(host[1].is_none()),
+      knows_device_(!rehearses_ || nb::cast<bool>(host[3])),
+      stream_(rehearses_ ? nullptr : PyLong_AsVoidPtr(nb::handle(host[1]).ptr())),
+      properties_(preferred_properties(device)) {
   if (device.is_cuda()) return;
   if (const int threads = nb::cast<int>(host[2]); threads > 0) properties_.threads = threads;
-  properties_.isa = smaller(properties_.isa, preferences().isa.value_or(properties_.isa));
 }
 
 Host::Output Host::allocate(const Shape& shape, DType dtype) const {
@@ -168,7 +181,8 @@ Host::Output Host::allocate(const Shape& shape, DType dtype) const {
       empty_(like_, to_tuple(shape), to_tuple(strides), names[static_cast<int>(dtype)]);
   const Tensor tensor = Viewer()("the result", array);
   void* data = const_cast<void*>(tensor.data);
-  if (!tensor.device.is_cuda()) prefer_huge_pages(data, shape.count() * size_of(dtype));
+  if (!tensor.device.is_cuda() && !rehearses_)
+    prefer_huge_pages(data, shape.count() * size_of(dtype));
   return {std::move(array), data};
 }
 
@@ -203,6 +217,14 @@ void bind_arrays(nb::module_& module) {
                         const Contiguous& from) { copy(self, self.tensor().data, from.data()); })
       .def("download", [](const DeviceArray& self, const Contiguous& to) {
         copy(self, to.data(), self.tensor().data);
+      });
+  nb::class_<Placeholder>(module, "Placeholder")
+      .def("__init__", [](Placeholder* self, const nb::tuple& sizes, const nb::tuple& seen_as,
+                          std::string_view dtype, int index, int place) {
+        alignas(256) static const char kNeverRead = 0;
+        const Tensor dense =
+            Tensor::contiguous(&kNeverRead, dtype_named(dtype), to_shape(sizes), {index});
+        new (self) Placeholder{broadcast(dense, to_shape(seen_as)), place};
       });
 }
 

@@ -21,6 +21,16 @@ struct Preferences {
   std::optional<opm::Path> opm;
 };
 Preferences& preferences();
+DeviceProperties preferred_properties(Device device);
+
+// With NumPy's rule. The result can only be read.
+Tensor broadcast(const Tensor& tensor, const Shape& shape);
+
+// Stands for one of XLA's buffers in a rehearsal.
+struct Placeholder {
+  Tensor tensor;
+  int place;  // among the operands or, if negative, from the end of the results
+};
 
 // An array on a GPU, for callers whose own library has none.
 class DeviceArray {
@@ -30,7 +40,7 @@ class DeviceArray {
   DeviceArray(const DeviceArray&) = delete;
   DeviceArray& operator=(const DeviceArray&) = delete;
 
-  void broadcast_to(const Shape& shape);  // of the same rank; it can then only be read
+  void broadcast_to(const Shape& shape) { tensor_ = broadcast(tensor_, shape); }
   const Tensor& tensor() const { return tensor_; }
   std::size_t bytes() const { return tensor_.shape.count() * size_of(tensor_.dtype); }
 
@@ -48,40 +58,74 @@ class Viewer {
   std::vector<nb::ndarray<nb::ro>> held_;
 };
 
+template <class Array>
+struct Output {
+  Array array;
+  void* data = nullptr;
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
 // What a call has from the adapter of its arrays' library: a tuple of empty(like, shape, strides,
-// dtype), the stream, and the number of threads (0 for the default).
+// dtype), the stream, and the number of threads (0 for the default). A rehearsal, which plans and
+// allocates but does not run, has None for a stream, and then says whether the device is the one
+// that the call will run on.
 class Host {
  public:
   Host(const nb::tuple& host, nb::handle like, Device device);
 
   const DeviceProperties& properties() const { return properties_; }
-  void* stream() const { return stream_; }
+  static std::optional<smc::Path> smc_path() { return preferences().smc; }
+  bool rehearses() const { return rehearses_; }
+  bool knows_device() const { return knows_device_; }
 
-  struct Output {
-    nb::object array = nb::none();
-    void* data = nullptr;
-
-    template <class T>
-    T* as() const {
-      return static_cast<T*>(data);
-    }
-  };
+  using Output = python::Output<nb::object>;
   Output allocate(const Shape& shape, DType dtype) const;
 
   // Calls run(resources) without the GIL.
   template <class Run>
   void run(std::size_t workspace_bytes, Run run) const {
-    const Output workspace = workspace_bytes > 0
+    const Output workspace = workspace_bytes > 0 || rehearses_
                                  ? allocate({static_cast<int64_t>(workspace_bytes)}, DType::uint8)
                                  : Output{};
+    if (rehearses_) return;
     const nb::gil_scoped_release released;
     run(Resources{workspace.data, stream_});
   }
 
  private:
   nb::handle empty_, like_;
+  bool rehearses_, knows_device_;
   void* stream_;
   DeviceProperties properties_;
+};
+
+// Each call is a template on its caller, which is this or Xla (xla.h).
+struct Python {
+  using Value = nb::handle;
+  using Tuple = nb::tuple;
+  using Viewer = python::Viewer;
+  using Host = python::Host;
+  using List = nb::list;
+
+  static Value item(const Tuple& tuple, int index) {
+    PyObject* found = PyTuple_GetItem(tuple.ptr(), index);
+    if (!found) throw nb::python_error();
+    return found;
+  }
+  static bool is_real(Value value) { return PyFloat_Check(value.ptr()); }
+  template <class T>
+  static T as(Value value) {
+    return nb::cast<T>(value);
+  }
+  static nb::object same(Value array) { return nb::borrow(array); }
+  // An output that was not allocated is None.
+  static Tuple tuple(const auto&... arrays) {
+    return nb::make_tuple((arrays.is_valid() ? nb::handle(arrays) : nb::handle(Py_None))...);
+  }
 };
 
 nb::tuple to_tuple(const Shape& shape);

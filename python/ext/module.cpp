@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "program.h"
+#include "xla.h"
 
 NB_MODULE(_core, module) {
   namespace nb = nanobind;
@@ -46,6 +47,7 @@ NB_MODULE(_core, module) {
   module.def("cpu_blas_name", &cpu_blas_name);
 
   python::bind_arrays(module);
+  python::bind_xla(module);
   python::bind_opm(module);
   python::bind_program(module);
   python::bind_smc(module);

@@ -4,8 +4,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
-#include "arrays.h"
 #include "opm/validate.h"
+#include "xla.h"
 
 namespace scifuse::python {
 namespace {
@@ -24,14 +24,15 @@ std::optional<opm::Range> range_of(const Span& span) {
 
 // What both passes are given. `arrays` is the alignment, the mask, and the weights in the order of
 // opm::Weights. `kept` is bytes, or None.
+template <class Caller>
 struct Given {
-  Viewer view;
+  typename Caller::Viewer view;
   opm::Args args;
   std::optional<opm::Path> prefer;
   void* kept = nullptr;
 
-  Given(const nb::tuple& arrays, const Options& options, nb::handle kept_array, const Span& rows,
-        const Span& columns) {
+  Given(const typename Caller::Tuple& arrays, const Options& options,
+        typename Caller::Value kept_array, const Span& rows, const Span& columns) {
     const auto& [convention, norm_eps, count_eps, autocast, allow_tf32, allow_int8, path] = options;
     args = {
         .msa = view("msa", arrays[0]),
@@ -57,18 +58,19 @@ struct Given {
   }
 };
 
-nb::object outer_product_mean(const nb::tuple& adapter, const nb::tuple& arrays,
-                              const Options& options, nb::handle residual, bool in_place,
-                              nb::handle kept, const Span& rows, const Span& columns) {
-  Given given(arrays, options, kept, rows, columns);
+template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
+auto outer_product_mean(const Tuple& adapter, const Tuple& arrays, const Options& options,
+                        Value residual, bool in_place, Value kept, const Span& rows,
+                        const Span& columns) {
+  Given<Caller> given(arrays, options, kept, rows, columns);
   opm::Args& args = given.args;
   args.residual = given.view.optional("residual", residual);
-  const Host host(adapter, arrays[0], args.msa.device);
+  const typename Caller::Host host(adapter, arrays[0], args.msa.device);
   const opm::Plan plan = opm::plan(args, host.properties(), given.prefer);
-  const auto result =
-      in_place && args.residual
-          ? Host::Output{nb::borrow(residual), const_cast<void*>(args.residual->data)}
-          : host.allocate(plan.shape, plan.dtype);
+  const auto result = in_place && args.residual
+                          ? typename Caller::Host::Output{Caller::same(residual),
+                                                          const_cast<void*>(args.residual->data)}
+                          : host.allocate(plan.shape, plan.dtype);
   host.run(plan.workspace_bytes, [&](const Resources& resources) {
     opm::run(plan, args, result.data, given.kept, resources);
   });
@@ -76,17 +78,17 @@ nb::object outer_product_mean(const nb::tuple& adapter, const nb::tuple& arrays,
 }
 
 // Returns the wanted gradients only. `wanted` is for the alignment and then each weight.
-nb::list outer_product_mean_backward(const nb::tuple& adapter, const nb::tuple& arrays,
-                                     const Options& options, nb::handle gradient,
-                                     const std::array<bool, 9>& wanted, nb::handle kept,
-                                     const Span& rows, const Span& columns) {
-  Given given(arrays, options, kept, rows, columns);
+template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
+auto outer_product_mean_backward(const Tuple& adapter, const Tuple& arrays, const Options& options,
+                                 Value gradient, const std::array<bool, 9>& wanted, Value kept,
+                                 const Span& rows, const Span& columns) {
+  Given<Caller> given(arrays, options, kept, rows, columns);
   opm::BackwardArgs args{given.args, given.view("gradient", gradient), {wanted[0]}};
   std::copy(wanted.begin() + 1, wanted.end(), args.wanted.weights.begin());
-  const Host host(adapter, arrays[0], args.forward.msa.device);
+  const typename Caller::Host host(adapter, arrays[0], args.forward.msa.device);
   const opm::BackwardPlan plan = opm::plan(args, host.properties(), given.prefer);
 
-  nb::list found;
+  typename Caller::List found;
   const auto allocate = [&](const Shape& shape, DType dtype) {
     const auto output = host.allocate(shape, dtype);
     found.append(output.array);
@@ -105,16 +107,25 @@ nb::list outer_product_mean_backward(const nb::tuple& adapter, const nb::tuple& 
   return found;
 }
 
+std::size_t bytes_to_keep(const nb::tuple& arrays, const Options& options, int64_t most) {
+  Given<Python> given(arrays, options, nb::none(), {}, {});
+  given.args.keep_bytes = most;
+  return opm::plan(given.args, properties_of(given.args.msa.device), given.prefer).kept_bytes;
+}
+
 }  // namespace
 
 void bind_opm(nb::module_& module) {
   const auto any = nb::arg().none();
   const nb::arg value;
   const auto absent = nb::arg().none() = nb::none();
-  module.def("outer_product_mean", &outer_product_mean, value, value, value, any, value, any,
-             absent, absent);
-  module.def("outer_product_mean_backward", &outer_product_mean_backward, value, value, value,
-             value, value, any, absent, absent);
+  module.def("outer_product_mean", &outer_product_mean<Python>, value, value, value, any, value,
+             any, absent, absent);
+  module.def("outer_product_mean_backward", &outer_product_mean_backward<Python>, value, value,
+             value, value, value, any, absent, absent);
+  bind_handler<&outer_product_mean<Xla>>(module, "outer_product_mean");
+  bind_handler<&outer_product_mean_backward<Xla>>(module, "outer_product_mean_backward");
+  module.def("opm_bytes_to_keep", &bytes_to_keep);
   module.def("check_convention", [](std::string_view name) { opm::convention_named(name); });
   module.def("preferred_opm_path",
              [] { return preferences().opm ? static_cast<int>(*preferences().opm) : -1; });

@@ -4,10 +4,24 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "runtime/checks.h"
 #include "runtime/cuda.h"
 #include "runtime/nvrtc.h"
 
 namespace scifuse::python {
+namespace {
+
+struct Roll {
+  std::mutex mutex;
+  std::map<int64_t, Program*> programs;
+};
+
+Roll& roll() {
+  static auto& all = *new Roll;  // XLA's threads may outlive main()
+  return all;
+}
+
+}  // namespace
 
 Program::Program(nb::object compiler, smc::CustomModelArgs model, std::vector<std::string> names,
                  std::vector<int> ranks)
@@ -18,20 +32,22 @@ Program::Program(nb::object compiler, smc::CustomModelArgs model, std::vector<st
   model_.code = this;
 }
 
-smc::CustomModelArgs Program::bind(Viewer& view, const nb::tuple& values) {
-  smc::CustomModelArgs model = model_;
-  model.parameters.reserve(names_.size());
-  for (std::size_t k = 0; k < names_.size(); ++k) {
-    smc::Parameter& parameter =
-        model.parameters.emplace_back(smc::Parameter{names_[k].c_str(), ranks_.at(k)});
-    const nb::handle value = values[k + 1];
-    if (PyFloat_Check(value.ptr())) {
-      parameter.number = nb::cast<double>(value);
-    } else {
-      parameter.array = view(parameter.name, value);
-    }
-  }
-  return model;
+int64_t Program::enrol(nb::handle program) {
+  auto& self = nb::cast<Program&>(program);
+  auto code = nb::cast<std::string>(self.compiler_.attr("source"));
+  for (std::size_t k = 0; k < self.names_.size(); ++k)
+    code += self.names_[k] + std::to_string(self.ranks_[k]);
+  const auto identity = static_cast<int64_t>(std::hash<std::string>()(code));
+  const std::scoped_lock lock(roll().mutex);
+  if (roll().programs.emplace(identity, &self).second) program.inc_ref();
+  return identity;
+}
+
+Program& Program::enrolled(int64_t identity) {
+  const std::scoped_lock lock(roll().mutex);
+  if (const auto found = roll().programs.find(identity); found != roll().programs.end())
+    return *found->second;
+  fail<ValueError>("this call was compiled in another process; trace its model in this one first");
 }
 
 // The lock is never held with the GIL's, so two threads may both compile. Either result serves.
@@ -76,14 +92,16 @@ void bind_program(nb::module_& module) {
       .value("series_packed", KernelKind::series_packed)
       .value("series_tiled", KernelKind::series_tiled);
   nb::class_<Program>(module, "Program")
-      .def("__init__", [](Program* self, nb::object compiler, std::string_view real, int state_size,
-                          int scratch_size, double operations, bool heavy,
-                          std::vector<std::string> names, std::vector<int> ranks) {
-        new (self)
-            Program(std::move(compiler),
-                    {nullptr, dtype_named(real), state_size, scratch_size, operations, heavy},
-                    std::move(names), std::move(ranks));
-      });
+      .def("__init__",
+           [](Program* self, nb::object compiler, std::string_view real, int state_size,
+              int scratch_size, double operations, bool heavy, std::vector<std::string> names,
+              std::vector<int> ranks) {
+             new (self)
+                 Program(std::move(compiler),
+                         {nullptr, dtype_named(real), state_size, scratch_size, operations, heavy},
+                         std::move(names), std::move(ranks));
+           })
+      .def_prop_ro("ranks", &Program::ranks);
   module.attr("MAX_COMPONENTS") = smc::kMaxComponents;
   module.attr("MAX_ENTRIES") = smc::kMaxEntries;
   if constexpr (kWithCuda) {

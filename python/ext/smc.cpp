@@ -2,67 +2,85 @@
 //   arrays  A, C, Q, R, B, state_offset, observation_offset, and to start a series initial_mean and
 //           initial_cov; or else a Program and its parameters
 //   random    key, t, first_filter, common_noise
+// A key's array is one int64 or, if it is int32, a table of streams (smc::RandomStream).
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
 #include "pacing.h"
 #include "program.h"
 #include "runtime/checks.h"
+#include "xla.h"
 
 namespace scifuse::python {
 namespace {
 
-using Output = Host::Output;
+Program* program_in(nb::handle value) {
+  return nb::isinstance<Program>(value) ? &nb::cast<Program&>(value) : nullptr;
+}
+Program* program_in(const xla::Value& value) { return value.program(); }
 
-nb::handle item(const nb::tuple& tuple, Py_ssize_t index) {
-  PyObject* found = PyTuple_GetItem(tuple.ptr(), index);
-  if (!found) throw nb::python_error();
-  return found;
+// Compiling for the CPU can fail, which is better said before XLA runs the call.
+void compile_ahead(const Host& host, const smc::ModelArgs& model, const smc::Plan& plan) {
+  const auto* custom = std::get_if<smc::CustomModelArgs>(&model);
+  if (host.rehearses() && host.knows_device() && custom && !plan.device.is_cuda())
+    custom->code->on_cpu(plan.device.isa, plan.model_width);
 }
 
-smc::ModelArgs model_of(Viewer& view, const nb::tuple& arrays) {
-  if (nb::isinstance<Program>(item(arrays, 0)))
-    return nb::cast<Program&>(item(arrays, 0)).bind(view, arrays);
+template <class Caller>
+constexpr bool kFromPython = std::is_same_v<Caller, Python>;
+
+template <class Caller, class Tuple = typename Caller::Tuple>
+smc::ModelArgs model_of(typename Caller::Viewer& view, const Tuple& arrays) {
+  if (Program* program = program_in(Caller::item(arrays, 0)))
+    return program->bind<Caller>(view, arrays);
   return smc::LinearGaussianArgs{
-      .A = view("A", item(arrays, 0)),
-      .C = view("C", item(arrays, 1)),
-      .Q = {view.optional("Q", item(arrays, 2))},
-      .R = {view.optional("R", item(arrays, 3))},
-      .B = view.optional("B", item(arrays, 4)),
-      .state_offset = view.optional("state_offset", item(arrays, 5)),
-      .observation_offset = view.optional("observation_offset", item(arrays, 6))};
+      .A = view("A", Caller::item(arrays, 0)),
+      .C = view("C", Caller::item(arrays, 1)),
+      .Q = {view.optional("Q", Caller::item(arrays, 2))},
+      .R = {view.optional("R", Caller::item(arrays, 3))},
+      .B = view.optional("B", Caller::item(arrays, 4)),
+      .state_offset = view.optional("state_offset", Caller::item(arrays, 5)),
+      .observation_offset = view.optional("observation_offset", Caller::item(arrays, 6))};
 }
 
-smc::RandomStream random_of(Viewer& view, nb::handle key_array, const nb::tuple& random) {
-  return {static_cast<uint64_t>(nb::cast<int64_t>(item(random, 0))),
-          view.optional("key", key_array), nb::cast<int64_t>(item(random, 1)),
-          nb::cast<int64_t>(item(random, 2)), nb::cast<bool>(item(random, 3))};
+template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
+smc::RandomStream random_of(typename Caller::Viewer& view, Value key_array, const Tuple& random) {
+  smc::RandomStream stream{
+      static_cast<uint64_t>(Caller::template as<int64_t>(Caller::item(random, 0))),
+      view.optional("key", key_array), Caller::template as<int64_t>(Caller::item(random, 1)),
+      Caller::template as<int64_t>(Caller::item(random, 2)),
+      Caller::template as<bool>(Caller::item(random, 3))};
+  if (stream.key_array && stream.key_array->dtype == DType::int32)
+    stream.streams.swap(stream.key_array);
+  return stream;
 }
 
 // data: particles, log_weights, observation, inputs. draws: normals, uniform, the key's array.
 // options: process_noise, obs_noise, predict, whether the likelihood is wanted.
-nb::tuple step(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple& arrays,
-               const nb::tuple& draws, const nb::tuple& random, const nb::tuple& options,
-               bool want_ancestors) {
-  Viewer view;
+template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
+auto step(const Tuple& adapter, const Tuple& data, const Tuple& arrays, const Tuple& draws,
+          const Tuple& random, const Tuple& options, bool want_ancestors) {
+  using Output = typename Caller::Host::Output;
+  typename Caller::Viewer view;
   smc::StepArgs args{
-      .model = model_of(view, arrays),
-      .particles = view("particles", item(data, 0)),
-      .log_weights = view("log_weights", item(data, 1)),
-      .observation = view("observation", item(data, 2)),
-      .inputs = view.optional("inputs", item(data, 3)),
-      .random = random_of(view, item(draws, 2), random),
-      .normals = view.optional("normals", item(draws, 0)),
-      .uniform = view.optional("uniform", item(draws, 1)),
-      .predict = nb::cast<bool>(item(options, 2)),
+      .model = model_of<Caller>(view, arrays),
+      .particles = view("particles", Caller::item(data, 0)),
+      .log_weights = view("log_weights", Caller::item(data, 1)),
+      .observation = view("observation", Caller::item(data, 2)),
+      .inputs = view.optional("inputs", Caller::item(data, 3)),
+      .random = random_of<Caller>(view, Caller::item(draws, 2), random),
+      .normals = view.optional("normals", Caller::item(draws, 0)),
+      .uniform = view.optional("uniform", Caller::item(draws, 1)),
+      .predict = Caller::template as<bool>(Caller::item(options, 2)),
   };
   if (auto* model = std::get_if<smc::LinearGaussianArgs>(&args.model)) {
-    model->Q.scale = nb::cast<double>(item(options, 0));
-    model->R.scale = nb::cast<double>(item(options, 1));
+    model->Q.scale = Caller::template as<double>(Caller::item(options, 0));
+    model->R.scale = Caller::template as<double>(Caller::item(options, 1));
   }
-  const bool want_likelihood = nb::cast<bool>(item(options, 3));
-  const Host host(adapter, item(data, 0), args.particles.device);
-  const smc::Plan plan = smc::plan(args, host.properties(), preferences().smc);
+  const bool want_likelihood = Caller::template as<bool>(Caller::item(options, 3));
+  const typename Caller::Host host(adapter, Caller::item(data, 0), args.particles.device);
+  const smc::Plan plan = smc::plan(args, host.properties(), host.smc_path());
+  if constexpr (kFromPython<Caller>) compile_ahead(host, args.model, plan);
 
   const Shape slots = plan.batch.followed_by({plan.num_particles});
   const Output states =
@@ -70,29 +88,31 @@ nb::tuple step(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple&
   const Output weights = host.allocate(slots, plan.dtype);
   const Output likelihood = want_likelihood ? host.allocate(plan.batch, DType::float64) : Output{};
   const Output ancestors = want_ancestors ? host.allocate(slots, DType::int32) : Output{};
-  const smc::StepOutputs outputs{states.data, weights.data, likelihood.as<double>(),
-                                 ancestors.as<int32_t>()};
+  const smc::StepOutputs outputs{states.data, weights.data, likelihood.template as<double>(),
+                                 ancestors.template as<int32_t>()};
   host.run(plan.workspace_bytes,
            [&](const Resources& resources) { smc::run(plan, args, outputs, resources); });
-  return nb::make_tuple(states.array, weights.array, likelihood.array, ancestors.array);
+  return Caller::tuple(states.array, weights.array, likelihood.array, ancestors.array);
 }
 
-nb::tuple resample(const nb::tuple& adapter, nb::handle log_weights, nb::handle uniform,
-                   nb::handle key_array, const nb::tuple& random, std::string_view scheme,
-                   std::optional<int64_t> num_samples) {
-  Viewer view;
-  const smc::ResampleArgs args{view("log_weights", log_weights), num_samples,
-                               smc::scheme_named(scheme), random_of(view, key_array, random),
-                               view.optional("uniform", uniform)};
-  const Host host(adapter, log_weights, args.log_weights.device);
-  const smc::Plan plan = smc::plan(args, host.properties(), preferences().smc);
+template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
+auto resample(const Tuple& adapter, Value log_weights, Value uniform, Value key_array,
+              const Tuple& random, std::string_view scheme, std::optional<int64_t> num_samples) {
+  using Output = typename Caller::Host::Output;
+  typename Caller::Viewer view;
+  const smc::ResampleArgs args{
+      view("log_weights", log_weights), num_samples, smc::scheme_named(scheme),
+      random_of<Caller>(view, key_array, random), view.optional("uniform", uniform)};
+  const typename Caller::Host host(adapter, log_weights, args.log_weights.device);
+  const smc::Plan plan = smc::plan(args, host.properties(), host.smc_path());
   const Output ancestors = host.allocate(
       plan.batch.followed_by({num_samples.value_or(plan.num_particles)}), DType::int32);
   const Output total = host.allocate(plan.batch, DType::float64);
   host.run(plan.workspace_bytes, [&](const Resources& resources) {
-    smc::run(plan, args, {ancestors.as<int32_t>(), total.as<double>()}, resources);
+    smc::run(plan, args, {ancestors.template as<int32_t>(), total.template as<double>()},
+             resources);
   });
-  return nb::make_tuple(ancestors.array, total.array);
+  return Caller::tuple(ancestors.array, total.array);
 }
 
 // The host overcommits, so there an allocation would succeed and the run be killed part-way.
@@ -122,18 +142,20 @@ void check_memory(const smc::Plan& plan, const smc::FilterArgs& args) {
 
 // data: observations, inputs. start: None, or as smc::Start. `varying` has a bit for each of
 // `arrays`. Returns the arrays of smc::FilterOutputs that `keep` asks for, in order.
-nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple& arrays,
-                const std::optional<nb::tuple>& start, nb::handle key_array,
-                const nb::tuple& random, unsigned varying, bool starts_before_data,
-                int64_t num_particles, std::optional<int64_t> replicates, std::string_view scheme,
-                double ess_threshold, std::string_view keep, nb::handle progress) {
-  Viewer view;
-  smc::FilterArgs args{.model = model_of(view, arrays),
-                       .observations = view("observations", item(data, 0)),
-                       .inputs = view.optional("inputs", item(data, 1)),
+template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
+auto filter(const Tuple& adapter, const Tuple& data, const Tuple& arrays,
+            const std::optional<Tuple>& start, Value key_array, const Tuple& random,
+            unsigned varying, bool starts_before_data, int64_t num_particles,
+            std::optional<int64_t> replicates, std::string_view scheme, double ess_threshold,
+            std::string_view keep, [[maybe_unused]] Value progress) {
+  using Output = typename Caller::Host::Output;
+  typename Caller::Viewer view;
+  smc::FilterArgs args{.model = model_of<Caller>(view, arrays),
+                       .observations = view("observations", Caller::item(data, 0)),
+                       .inputs = view.optional("inputs", Caller::item(data, 1)),
                        .num_particles = num_particles,
                        .replicates = replicates,
-                       .random = random_of(view, key_array, random),
+                       .random = random_of<Caller>(view, key_array, random),
                        .scheme = smc::scheme_named(scheme),
                        .ess_threshold = ess_threshold,
                        .keep = smc::keep_named(keep)};
@@ -142,26 +164,30 @@ nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple
     const auto bit = [&](int k) { return (varying >> k & 1) != 0; };
     model->time_varying = {bit(0), bit(1), bit(2), bit(3), bit(4), bit(5), bit(6)};
     if (!start) {
-      model->initial_mean = view.optional("initial_mean", item(arrays, 7));
-      model->initial_cov = view.optional("initial_cov", item(arrays, 8));
+      model->initial_mean = view.optional("initial_mean", Caller::item(arrays, 7));
+      model->initial_cov = view.optional("initial_cov", Caller::item(arrays, 8));
     }
   }
   if (start) {
-    args.start = {
-        view("start.particles", item(*start, 0)), view("start.log_weights", item(*start, 1)),
-        view("start.log_likelihood", item(*start, 2)), view("start.failed_at", item(*start, 3))};
+    args.start = {view("start.particles", Caller::item(*start, 0)),
+                  view("start.log_weights", Caller::item(*start, 1)),
+                  view("start.log_likelihood", Caller::item(*start, 2)),
+                  view("start.failed_at", Caller::item(*start, 3))};
   }
-  const Host host(adapter, item(data, 0), args.observations.device);
-  const smc::Plan plan = smc::plan(args, host.properties(), preferences().smc);
-  check_memory(plan, args);
+  const typename Caller::Host host(adapter, Caller::item(data, 0), args.observations.device);
+  const smc::Plan plan = smc::plan(args, host.properties(), host.smc_path());
+  if constexpr (kFromPython<Caller>) {
+    if (host.knows_device()) check_memory(plan, args);
+    compile_ahead(host, args.model, plan);
+  }
 
   const int64_t T = args.observations.shape.from_end(2), P = plan.num_particles,
                 D = plan.state_size;
-  nb::list results;
+  typename Caller::List results;
   const auto add = [&]<class Element>(Element*& pointer, std::initializer_list<int64_t> own,
                                       DType type) {
     const Output output = host.allocate(plan.batch.followed_by(own), type);
-    pointer = output.as<Element>();
+    pointer = output.template as<Element>();
     results.append(output.array);
   };
   smc::FilterOutputs outputs;
@@ -183,10 +209,14 @@ nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple
     add(outputs.all_log_totals, {T}, DType::float64);
   }
   host.run(plan.workspace_bytes, [&](const Resources& all) {
-    run_in_ranges(args.observations.device, all, T, plan.seconds_per_step, progress,
-                  [&](const Resources& resources, int64_t begin, int64_t end) {
-                    smc::run(plan, args, outputs, resources, begin, end);
-                  });
+    if constexpr (kFromPython<Caller>) {
+      run_in_ranges(args.observations.device, all, T, plan.seconds_per_step, progress,
+                    [&](const Resources& resources, int64_t begin, int64_t end) {
+                      smc::run(plan, args, outputs, resources, begin, end);
+                    });
+    } else {
+      smc::run(plan, args, outputs, all, 0, T);
+    }
   });
   return results;
 }
@@ -196,10 +226,13 @@ nb::list filter(const nb::tuple& adapter, const nb::tuple& data, const nb::tuple
 void bind_smc(nb::module_& module) {
   const auto any = nb::arg().none();
   const nb::arg value;
-  module.def("smc_step", &step);
-  module.def("smc_resample", &resample, value, any, any, any, value, value, any);
-  module.def("smc_filter", &filter, value, value, value, any, any, value, value, value, value, any,
-             value, value, value, any);
+  module.def("smc_step", &step<Python>);
+  module.def("smc_resample", &resample<Python>, value, any, any, any, value, value, any);
+  module.def("smc_filter", &filter<Python>, value, value, value, any, any, value, value, value,
+             value, any, value, value, value, any);
+  bind_handler<&step<Xla>>(module, "smc_step");
+  bind_handler<&resample<Xla>>(module, "smc_resample");
+  bind_handler<&filter<Xla>>(module, "smc_filter");
   module.def("check_covariance", [](const char* name, nb::handle covariance, bool definite) {
     smc::check_covariance(name, Viewer()(name, covariance), definite);
   });

@@ -5,6 +5,8 @@ from typing import Any
 # empty(like, shape, strides, dtype), the stream, and the number of threads (0 for the default).
 _Host = tuple[Callable[[Any, tuple[int, ...], tuple[int, ...], str], Any], int, int]
 
+XLA_HANDLERS: dict[str, Any]
+
 class Isa(enum.Enum):
     baseline = 0
     avx2 = 1
@@ -32,6 +34,7 @@ MAX_COMPONENTS: int
 MAX_ENTRIES: int
 
 class Program:
+    ranks: list[int]
     def __init__(
         self,
         compiler: Any,
@@ -65,6 +68,19 @@ class DeviceArray:
     def broadcast_to(self, shape: tuple[int, ...], /) -> None: ...
     def download(self, target: Any, /) -> None: ...
 
+class Placeholder:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        seen_as: tuple[int, ...],
+        dtype: str,
+        index: int,
+        place: int,
+        /,
+    ) -> None: ...
+
+def store_for_xla(arguments: tuple[Any, ...], on_gpu: bool, /) -> list[int]: ...
+def opm_bytes_to_keep(arrays: tuple[Any, ...], options: tuple[Any, ...], most: int, /) -> int: ...
 def preferences() -> Preferences: ...
 def properties_of(cuda_index: int, /) -> DeviceProperties: ...
 def cuda_device_name(cuda_index: int, /) -> str: ...
