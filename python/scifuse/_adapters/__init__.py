@@ -3,10 +3,30 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_NOT_JAX = frozenset((np.ndarray, type(None), int, float))
+
+
+class Wide(NamedTuple):
+    """A float64 result where JAX has no such type, so that a run can go on from it exactly."""
+
+    rounded: Any  # float32
+    bits: Any  # uint32 [..., 2]
+
+    @property
+    def shape(self) -> Any:
+        return self.rounded.shape
+
+    def unless_on_host(self) -> Any:
+        """After `jax.device_get`, it is simply a float64 array."""
+        if isinstance(self.bits, np.ndarray):
+            return np.ascontiguousarray(self.bits).view(np.float64)[..., 0]
+        return self
 
 
 def first_tensor(arrays: Iterable[Any]) -> Any:
@@ -17,6 +37,22 @@ def first_tensor(arrays: Iterable[Any]) -> Any:
             if isinstance(array, torch.Tensor):
                 return array
     return None
+
+
+def first_jax_array(arrays: Iterable[Any]) -> Any:
+    """The first JAX array among `arrays`, traced or not, or None."""
+    jax = sys.modules.get("jax")
+    if jax is not None:
+        for array in arrays:
+            if type(array) not in _NOT_JAX and isinstance(array, (jax.Array, Wide)):
+                return array
+    return None
+
+
+def is_traced(value: Any) -> bool:
+    """Whether it is a JAX array whose value is not yet known."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.core.Tracer)
 
 
 def uncompiled(
@@ -38,14 +74,18 @@ def uncompiled(
 
 
 def library_of(array: Any) -> Any:
-    """The adapter of a NumPy array or a tensor. Each has `xp`, `astype` and `take_along`."""
-    if first_tensor((array,)) is None:
-        import scifuse._adapters.numpy as numpy_adapter
+    """An array's adapter. Each has `xp`, `astype`, `take_along` and `precisely`."""
+    if first_tensor((array,)) is not None:
+        import scifuse._adapters.torch as torch_adapter
 
-        return numpy_adapter
-    import scifuse._adapters.torch as torch_adapter
+        return torch_adapter
+    if first_jax_array((array,)) is not None:
+        import scifuse._adapters.jax as jax_adapter
 
-    return torch_adapter
+        return jax_adapter
+    import scifuse._adapters.numpy as numpy_adapter
+
+    return numpy_adapter
 
 
 def type_name(dtype: Any) -> str:

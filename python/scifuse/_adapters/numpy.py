@@ -1,5 +1,6 @@
 """NumPy arrays, and whatever NumPy can turn into one."""
 
+import contextlib
 import functools
 import re
 import sys
@@ -12,6 +13,8 @@ from scifuse import _core
 
 xp = np
 take_along = np.take_along_axis
+precisely = contextlib.nullcontext
+_dtype = functools.cache(np.dtype)  # NumPy parses a type's name at each use
 
 
 def astype(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
@@ -68,7 +71,7 @@ def snapshot(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def cast(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
-    if array.dtype == dtype:
+    if array.dtype == _dtype(dtype):
         return array
     return np.broadcast_to(distinct(array).astype(dtype), array.shape)
 
@@ -109,7 +112,7 @@ def imported(array: Any) -> Any:
 def _empty(like: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Any:
     if isinstance(like, _core.DeviceArray):
         return _core.DeviceArray(shape, dtype, like.index)
-    return exported(np.empty(shape, dtype))
+    return exported(np.empty(shape, _dtype(dtype)))
 
 
 HOST = (_empty, 0, 0)

@@ -1,8 +1,10 @@
 """torch tensors, and the library that holds our operators."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -21,6 +23,7 @@ _library = torch.library.Library("scifuse", "DEF")
 
 
 xp = torch
+precisely = contextlib.nullcontext
 
 
 def astype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -113,11 +116,11 @@ def cast(tensor: Tensor, device: Any, dtype: torch.dtype) -> Tensor:
 
 
 def from_host(array: Any, device: torch.device, dtype: torch.dtype | None) -> Tensor:
-    """A NumPy array as a tensor."""
+    """A NumPy array, or a JAX one, as a tensor."""
     if torch.compiler.is_compiling():
         return torch.from_numpy(array).to(device, dtype)
     # A copy, since torch takes neither negative strides nor read-only memory.
-    values = numpy_adapter.exported(numpy_adapter.distinct(array).copy())
+    values = numpy_adapter.exported(numpy_adapter.distinct(np.asarray(array)).copy())
     is_bfloat16 = isinstance(values, tuple)
     tensor = (
         torch.from_numpy(values[0]).view(torch.bfloat16)

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from scifuse._adapters import first_tensor
+from scifuse._adapters import first_jax_array, first_tensor, trees
 from scifuse.opm import _numpy
-from scifuse.opm._options import KEEP_BYTES, allows_int8
+from scifuse.opm._options import KEEP_BYTES, WEIGHTS, allows_int8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -28,6 +28,9 @@ class OpmWeights:
             *(self.b_weight, self.b_bias),
             *(self.out_weight, self.out_bias),
         )
+
+
+trees.register(OpmWeights, lambda own: (dict(zip(WEIGHTS, own.as_tuple(), strict=True)), ()))
 
 
 def outer_product_mean(
@@ -55,14 +58,14 @@ def outer_product_mean(
         count_eps: What the "alphafold" convention adds to each pair's count.
         residual: Added to the result, whose shape it has. Beside 16-bit inputs it may be float32,
             and the result then is too.
-        inplace: Writes the sum into `residual`, and returns that.
+        inplace: Writes the sum into `residual`, and returns that. Not for JAX arrays.
         precision: "full", or "int8" to let a GPU sum over a deep 16-bit alignment in 8 bits, which
             has no gradients.
         keep_bytes: The outer product is kept for the backward pass if it takes at most this much
             memory, and is otherwise computed again.
 
     Returns:
-        A torch tensor if any input is one, and otherwise a NumPy array.
+        A torch tensor or a JAX array if any input is one, and otherwise a NumPy array.
     """
     if not isinstance(weights, OpmWeights):
         raise TypeError(f"weights is a {type(weights).__name__}; expected OpmWeights")
@@ -70,8 +73,12 @@ def outer_product_mean(
         raise TypeError(f"convention is {convention!r}; expected a name, such as 'alphafold'")
     values = (msa, mask, *weights.as_tuple(), residual)
     options = (convention, norm_eps, count_eps, allows_int8(precision))
-    if first_tensor(values) is None:
-        return _numpy.outer_product_mean(values, options, inplace)
-    import scifuse.opm._torch as on_torch
+    if first_tensor(values) is not None:
+        import scifuse.opm._torch as on_torch
 
-    return on_torch.outer_product_mean(values, options, inplace, keep_bytes)
+        return on_torch.outer_product_mean(values, options, inplace, keep_bytes)
+    if first_jax_array(values) is not None:
+        import scifuse.opm._jax as on_jax
+
+        return on_jax.outer_product_mean(values, options, inplace, keep_bytes)
+    return _numpy.outer_product_mean(values, options, inplace)

@@ -27,6 +27,11 @@ def allows_int8(precision: Any) -> bool:
     return bool(precision == "int8")
 
 
+def check_keep_bytes(keep_bytes: Any) -> None:
+    if not isinstance(keep_bytes, int | float) or not keep_bytes >= 0:
+        raise ValueError(f"keep_bytes is {keep_bytes!r}; expected a number, at least 0")
+
+
 def check_writable(residual: Any, writable: bool) -> None:
     if not writable:
         raise TypeError(

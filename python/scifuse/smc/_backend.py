@@ -1,4 +1,4 @@
-"""Where a call runs and in which type. This is NumPy's; torch's is in `_torch.py`."""
+"""Where a call runs and in which type. This is NumPy's; see `_torch.py` and `_jax.py`."""
 
 import functools
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from scifuse import _core
-from scifuse._adapters import first_tensor
+from scifuse._adapters import Wide, first_jax_array, first_tensor
 from scifuse._adapters import numpy as numpy_adapter
 from scifuse.smc._inputs import Input, real_type, split_key
 from scifuse.smc._linear_gaussian import LinearGaussian
@@ -56,6 +56,10 @@ class Backend:
     def differentiate(self, result: Any, run: Any, *data: Any) -> None:
         """Lets gradients pass from the likelihood. `data`: the observations, inputs and y_prev."""
 
+    def other_key(self, key: tuple[Any, int], change: int) -> tuple[Any, int]:
+        array, number = key
+        return (None, number ^ change) if array is None else (array ^ change, 0)
+
     def is_capturing(self) -> bool:
         return False
 
@@ -68,16 +72,22 @@ def on_torch() -> Any:
 
 
 def choose(
-    values: Iterable[Any], inputs: Iterable[Input | None], device: Any, dtype: Any
+    values: tuple[Any, ...], inputs: Iterable[Input | None], device: Any, dtype: Any
 ) -> Backend:
-    """torch's if any of `values` is a tensor. `inputs` decide the type, unless `dtype` does."""
+    """torch's or JAX's if any of `values` is. `inputs` decide the type, unless `dtype` does."""
     like = first_tensor(values)
-    if like is None:
-        return Backend(real_type(inputs, dtype), device)
-    backend: Backend = on_torch().TorchBackend(like, inputs, device, dtype)
-    return backend
+    if like is not None:
+        backend: Backend = on_torch().TorchBackend(like, inputs, device, dtype)
+        return backend
+    if first_jax_array(values) is not None:
+        from scifuse.smc._jax import JaxBackend
+
+        return JaxBackend(inputs, device, dtype)
+    return Backend(real_type(inputs, dtype), device)
 
 
 def fetch(array: Any) -> Any:
     """An output of the core as its caller's kind of array."""
-    return numpy_adapter.download(array) if type(array) is _core.DeviceArray else array
+    if type(array) is _core.DeviceArray:
+        return numpy_adapter.download(array)
+    return array.rounded if type(array) is Wide else array

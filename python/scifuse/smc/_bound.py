@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scifuse._adapters import first_tensor, library_of
+from scifuse._adapters import first_jax_array, first_tensor, library_of
 from scifuse.smc._backend import Backend, fetch
 from scifuse.smc._inputs import REALS, Input
 from scifuse.smc._model import parameters_of
@@ -78,11 +78,11 @@ class Bound:
         )
 
     def _kept(self, converted: dict[Any, Any], inputs: list[Input]) -> Any:
-        """What is on the host is converted once. Tensors are left as None."""
+        """What is on the host is converted once. Other arrays are left as None."""
         if self.backend.place not in converted:
             converted[self.backend.place] = [
                 None
-                if first_tensor((given.array,)) is not None
+                if not isinstance(given.array, np.ndarray)
                 else self.put(given)
                 if given.array.ndim
                 else float(given.array)
@@ -98,7 +98,10 @@ def joined(backend: Backend, first: Input, second: Input, axis: int) -> Input:
         backend.put(given, "float64") if tensors else fetch(given.array)
         for given in (first, second)
     ]
-    xp, shapes = library_of(pair[0]).xp, [list(array.shape) for array in pair]
+    xp, shapes = (
+        library_of(pair[first_jax_array(pair[1:]) is not None]).xp,
+        [list(array.shape) for array in pair],
+    )
     sizes = [shape[axis] for shape in shapes]
     for shape in shapes:
         shape[axis] = 1

@@ -5,7 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from scifuse._adapters import first_tensor, uncompiled
+import numpy as np
+
+from scifuse._adapters import uncompiled
 from scifuse.smc._inputs import read
 from scifuse.smc._model import Matrix, Vector, model
 from scifuse.smc._run import DEFAULTS, TracedRun
@@ -51,7 +53,7 @@ def also_on_arrays(
             call = TracedRun(cls(**given), settings, rows, None, None)
             call.count = 1
             values = call(call.series, None, None, 0, "likelihood").particles[..., 0, 0]
-            return values if first_tensor((values,)) is not None else values[()]
+            return values[()] if isinstance(values, np.ndarray) else values
 
         return uncompiled(run)
 

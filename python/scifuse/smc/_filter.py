@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scifuse._adapters import library_of, uncompiled
+from scifuse._adapters import is_traced, library_of, uncompiled
 from scifuse.smc import _statistics
 from scifuse.smc._backend import fetch
 from scifuse.smc._inputs import Input, integer, read
@@ -50,8 +50,8 @@ def filter(
         model: `smc.LinearGaussian`, or an instance of an `@smc.model`.
         observations: `[..., T, O]`, or `[T]` or a scalar if O is 1. NaN marks what is missing.
         num_particles: For each filter. Required, unless there is a `start`.
-        key: An integer, or a tensor of one. By default it is drawn from the generator of torch, for
-            tensors, or of NumPy.
+        key: An integer, a tensor of one, or a JAX key. By default it is drawn from the generator
+            of torch, for tensors, or of NumPy. JAX arrays need one.
         inputs: `[..., T, U]`, or `[T]` if U is 1: a row for each observation, for `B` or `u`.
         scheme: "systematic" (the default), "stratified", "multinomial" or "residual".
         ess_threshold: A filter resamples when its effective sample size falls below this share of
@@ -179,6 +179,8 @@ def _with_statistics(
             parts.setdefault("quantiles", []).append(_statistics.quantiles(*history[:2], levels))
 
     def piece_length(result: FilterResult) -> int:
+        if is_traced(result._outputs["log_total"]):  # each piece would be compiled again
+            return max(1, length)
         return max(1, _PIECE // max(1, math.prod(result._outputs["particles"].shape)))
 
     if keep not in ("likelihood", "summaries"):

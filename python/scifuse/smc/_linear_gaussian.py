@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from scifuse import _core
 from scifuse._adapters import numpy as numpy_adapter
-from scifuse.smc._inputs import REALS, Input, read
+from scifuse._adapters import trees
+from scifuse.smc._inputs import REALS, Input, read, rows_of
 
 # In the order that the core takes them. The first seven may vary with time.
 RANKS = {"A": 2, "C": 2, "Q": 2, "R": 2, "B": 2, "state_offset": 1, "observation_offset": 1}
@@ -25,8 +28,8 @@ class LinearGaussian:
         y[t] = C x[t] + observation_offset + N(0, R)
 
     Leading axes of any parameter are batches of independent filters, and a scalar stands for a
-    matrix or vector of size 1. Tensors are kept by reference and read at every call. Anything else
-    is copied, and its covariances are checked at once.
+    matrix or vector of size 1. Tensors and JAX arrays are kept by reference, and read at every
+    call. Anything else is copied, and its covariances are checked at once.
 
     Attributes:
         A: `[..., D, D]`.
@@ -83,7 +86,7 @@ class LinearGaussian:
                 )
             if array.ndim == 0:
                 array = array.reshape((1,) * rank)
-            if not hasattr(array, "requires_grad"):
+            if isinstance(array, np.ndarray):
                 array = _snapshot(name, array)
             inputs.append(Input(name, array, declared))
             object.__setattr__(self, name, array)
@@ -95,14 +98,14 @@ class LinearGaussian:
         uniform = hasattr(first, "requires_grad") and all([a.dtype is first.dtype for a in rest])
         object.__setattr__(self, "_tensor_type", first.dtype if uniform else None)
 
-    def _at(self, t: int) -> "LinearGaussian":
+    def _at(self, t: Any) -> "LinearGaussian":
         """The model at one time."""
         rows = {}
         for name in self.time_varying:
             array, rank = getattr(self, name), RANKS[name]
-            if not 0 <= t < array.shape[-rank - 1]:
+            if isinstance(t, int) and not 0 <= t < array.shape[-rank - 1]:
                 raise ValueError(f"t is {t}, but {name} varies over {array.shape[-rank - 1]} times")
-            rows[name] = array[(..., t, *[slice(None)] * rank)]
+            rows[name] = rows_of(array, t, 1, rank)[(..., 0, *[slice(None)] * rank)]
         fields: dict[str, Any] = dict(zip(NAMES, self._arrays, strict=True)) | rows
         now = LinearGaussian(**fields, starts_before_data=self.starts_before_data)
         now._declare(self._declared())
@@ -127,6 +130,29 @@ class LinearGaussian:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(LinearGaussian(**state["fields"]).__dict__)
         self._declare(state["declared"])
+
+
+class _Derived:
+    """A model that JAX has put together from leaves is checked when it is first used."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, model: LinearGaussian | None, cls: type) -> Any:
+        if model is None:
+            return self
+        model.__post_init__()
+        return vars(model)[self.name]
+
+
+def _split(model: LinearGaussian) -> tuple[dict[str, Any], Any]:
+    static = tuple((name, getattr(model, name)) for name in ("time_varying", "starts_before_data"))
+    return {name: getattr(model, name) for name in NAMES}, static
+
+
+for _name in ("_inputs", "_arrays", "_tensor_type", "_converted"):
+    setattr(LinearGaussian, _name, _Derived(_name))
+trees.register(LinearGaussian, _split)
 
 
 def _snapshot(name: str, array: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from scifuse._adapters import first_tensor, uncompiled
 from scifuse._adapters import numpy as numpy_adapter
+from scifuse._adapters import trees, uncompiled
 from scifuse.smc._inputs import Input, read
 from scifuse.smc._trace.graph import Kind
 from scifuse.smc._trace.request import Field
@@ -57,8 +57,8 @@ def _read(name: str, value: Any, kind: Kind, rank: int) -> Input:
     if array.ndim < rank:
         axes = "[..., n]" if rank == 1 else "[..., m, n]"
         raise ValueError(f"{name} has shape {tuple(array.shape)}; expected {axes}")
-    if first_tensor((array,)) is not None:
-        if kind == Kind.COUNT and declared:
+    if not isinstance(array, np.ndarray):
+        if kind == Kind.COUNT and (declared or "float" in str(array.dtype)):
             raise TypeError(f"{name} has type {array.dtype}; expected integers, as it is an int")
         return Input(name, array, declared)
     if kind == Kind.COUNT and not np.all((array == np.floor(array)) & (abs(array) < 2**53)):
@@ -91,13 +91,21 @@ def _setstate(self: Any, state: dict[str, Any]) -> None:
     vars(self)[_KEPT] = Parameters(self, state["declared"])
 
 
+def _split(self: Any) -> tuple[dict[str, Any], Any]:
+    """For JAX, the parameters are leaves, and the settings are static."""
+    fields = self._scifuse.items()
+    settings = tuple((name, getattr(self, name)) for name, declared in fields if not declared)
+    return {name: getattr(self, name) for name, declared in fields if declared}, settings
+
+
 @typing.dataclass_transform(kw_only_default=True, eq_default=False)
 def model(cls: _Class) -> _Class:
     """Makes a class a state-space model, for `filter`, `step` and `simulate`.
 
     It becomes a frozen dataclass with keyword arguments. Fields that are declared `float`, `int`,
     `smc.Vector` or `smc.Matrix` are its parameters, and any further leading axes of theirs are
-    batches of independent filters. Tensors are kept by reference; anything else is copied.
+    batches of independent filters. Tensors and JAX arrays are kept by reference; anything else is
+    copied.
 
     Its methods describe one particle, and are traced and compiled:
 
@@ -134,11 +142,14 @@ def model(cls: _Class) -> _Class:
         vars(self)[_KEPT] = Parameters(self, {})
 
     made.__init__, made.__getstate__, made.__setstate__ = initialise, _getstate, _setstate
+    trees.register(made, _split)
     return cls
 
 
 def parameters_of(model: Any) -> Parameters:
     found = None if isinstance(model, type) else getattr(model, _KEPT, None)
+    if found is None and hasattr(type(model), "_scifuse"):  # JAX has put it together from leaves
+        found = vars(model)[_KEPT] = Parameters(model, {})
     if not isinstance(found, Parameters):
         given = (
             f"the class {model.__name__}"

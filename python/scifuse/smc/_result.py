@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from scifuse._adapters import library_of
+from scifuse import _core
+from scifuse._adapters import Wide, first_jax_array, library_of, trees
 from scifuse.smc import _statistics
 from scifuse.smc._backend import fetch
-from scifuse.smc._inputs import Input, read
+from scifuse.smc._inputs import Input, key_halves, read
 from scifuse.smc._resample import resample
 
 # The core's outputs, in order. Its log-weights are not normalised, so that a run goes on from
@@ -44,7 +45,7 @@ class FilterResult:
     quantiles: Any  # [..., T, Q, D]
     expectation: Any  # [..., T, E]: of the function `expect`
     history: History | None
-    t: int  # the number of observations so far, and so the time of the next
+    t: Any  # the number of observations so far, and so the time of the next
 
     # Of an @smc.model: the core's columns (_trace.request.Columns), the components that are angles,
     # the size of an observation, and the last one if the model takes it.
@@ -53,7 +54,7 @@ class FilterResult:
     _observed: int | None = None
     _previous: Any = None
 
-    def __init__(self, outputs: dict[str, Any], settings: dict[str, Any], t: int) -> None:
+    def __init__(self, outputs: dict[str, Any], settings: dict[str, Any], t: Any) -> None:
         self._outputs = outputs
         self._settings = settings
         self.t = t
@@ -71,7 +72,8 @@ class FilterResult:
             value = self._history()
         else:
             raise AttributeError(f"FilterResult has no attribute {name!r}")
-        setattr(self, name, value)
+        if not self._is_jax():
+            setattr(self, name, value)
         return value
 
     def sample(self, n: int, *, key: Any = None) -> Any:
@@ -89,8 +91,14 @@ class FilterResult:
         return f"FilterResult(t={self.t}, log_likelihood={self.log_likelihood!r})"
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._is_jax():
+            return self.__dict__
         read = self._fetch if self._columns is None else self._raw
         return self.__dict__ | {"_outputs": {name: read(name) for name in self._outputs}}
+
+    def _is_jax(self) -> bool:
+        """Then reading changes nothing: the tree must keep its structure, and hold no tracer."""
+        return first_jax_array((self._outputs["log_total"],)) is not None
 
     def _raw(self, name: str) -> Any:
         return fetch(self._outputs.get(name))
@@ -113,13 +121,12 @@ class FilterResult:
     def _history(self) -> History | None:
         if "all_particles" not in self._outputs:
             return None
-        particles, log_weights, ancestors, totals = (
-            fetch(self._outputs.pop(name)) for name in OUTPUTS[9:]
-        )
+        take = self._outputs.get if self._is_jax() else self._outputs.pop
+        particles, log_weights, ancestors, totals = (fetch(take(name)) for name in OUTPUTS[9:])
         log_weights -= totals[..., None]
         return History(
             particles[..., : self._columns[0]] if self._columns else particles,
-            log_weights,
+            library_of(log_weights).astype(log_weights, particles.dtype),
             ancestors,
         )
 
@@ -133,15 +140,41 @@ class FilterResult:
             )
             for name in ("particles", "log_weights", "log_likelihood", "failed_at")
         ]
+        for k, given in enumerate(found):
+            if type(given.array) is Wide:
+                found[k] = given._replace(array=given.array.unless_on_host())
         if "log_weights" in self.__dict__:
             raw, shown = self._fetch("raw_log_weights"), found[1].array
             xp = library_of(raw).xp
-            if library_of(shown).xp is xp and (shown.shape, shown.device) == (
-                raw.shape,
-                raw.device,
-            ):
+            kinds = [(library_of(x), x.shape, getattr(x, "device", None)) for x in (shown, raw)]
+            if kinds[0] == kinds[1]:
                 edited = shown + xp.nan_to_num(self._fetch("log_total"))[..., None]
                 found[1] = found[1]._replace(
                     array=xp.where(shown == self._normalised(), raw, edited)
                 )
         return found
+
+
+_STATIC = ("_columns", "_angles", "_observed")
+_TRACED = ("key", "first_filter")  # of the settings
+
+
+def _split(result: FilterResult) -> tuple[dict[str, Any], Any]:
+    """For JAX. What a user has set is among the leaves."""
+    settings = dict(result._settings)
+    children = {"_previous": None} | vars(result) | {name: settings.pop(name) for name in _TRACED}
+    if type(result._outputs["log_total"]) is _core.DeviceArray:
+        children["_outputs"] = {name: fetch(array) for name, array in result._outputs.items()}
+    if isinstance(children["key"], int) and hasattr(result._outputs["log_total"], "shape"):
+        children["key"] = key_halves(children["key"])  # JAX may have no 64-bit integers
+    names = sorted(children.keys() - {"_settings", *_STATIC})
+    static = tuple((name, getattr(result, name)) for name in _STATIC)
+    return {name: children[name] for name in names}, (static, tuple(sorted(settings.items())))
+
+
+def _join(cls: type, children: dict[str, Any], static: Any) -> Any:
+    settings = dict(static[1]) | {name: children.pop(name) for name in _TRACED}
+    return trees.with_fields(cls, children | {"_settings": settings}, static[0])
+
+
+trees.register(FilterResult, _split, _join)

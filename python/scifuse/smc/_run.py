@@ -10,7 +10,7 @@ import numpy as np
 from scifuse._adapters import library_of
 from scifuse.smc._backend import Backend, choose, fetch
 from scifuse.smc._bound import Bound, Walk, joined
-from scifuse.smc._inputs import Input, integer, read, text
+from scifuse.smc._inputs import Input, counter, integer, read, text
 from scifuse.smc._linear_gaussian import NAMES, LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._result import OUTPUTS, FilterResult
@@ -52,7 +52,10 @@ class Run:
         self.model, self.settings = model, settings
         self.starts_before_data = bool(getattr(model, "starts_before_data", False))
         self.backend: Backend = choose(
-            (*values, settings["key"]), inputs, settings["device"], settings["dtype"]
+            (*values, settings["key"], settings["first_filter"]),
+            inputs,
+            settings["device"],
+            settings["dtype"],
         )
         self.key = key_array, number = self.backend.key(settings["key"])
         settings["key"] = number if key_array is None else key_array
@@ -90,8 +93,8 @@ class Run:
             self.key[0],
             (
                 self.key[1],
-                integer("t", t),
-                integer("first_filter", settings["first_filter"]),
+                counter("t", t),
+                counter("first_filter", settings["first_filter"]),
                 bool(settings["common_noise"]),
             ),
             varying,
@@ -127,7 +130,8 @@ class BuiltInRun(Run):
     ) -> FilterResult:
         backend = self.backend
         data = (backend.put(series), backend.put(controls))
-        varying = sum([1 << NAMES.index(name) for name in set(self.model.time_varying)])
+        names = self.model.time_varying
+        varying = sum([1 << NAMES.index(name) for name in set(names)]) if names else 0
         return self._call(
             backend.filter, data, backend.parameters(self.model), earlier, t, keep, varying
         )

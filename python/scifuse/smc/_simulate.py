@@ -7,7 +7,7 @@ import numpy as np
 
 from scifuse._adapters import library_of, uncompiled
 from scifuse.smc._bound import joined
-from scifuse.smc._inputs import Input, at_least, read
+from scifuse.smc._inputs import Input, at_least, read, rows_of
 from scifuse.smc._linear_gaussian import RANKS, LinearGaussian
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun, equally_weighted, inherited_from
@@ -71,7 +71,7 @@ def simulate(
             model, settings, nothing, inputs, particles, start, y_prev, purpose="simulate"
         )
 
-    run.count, run.key, t, earlier = paths, _other_key(run, _PATH_KEY), 0, None
+    run.count, run.key, t, earlier = paths, run.backend.other_key(run.key, _PATH_KEY), 0, None
     if start is not None:
         t, earlier = start.t, _beginning(run, start.sample(paths, key=settings["key"]))
     history = run(run.series, run.controls, earlier, t, "history")._raw("all_particles")
@@ -81,11 +81,6 @@ def simulate(
     else:
         both = history, _observe(run, history, t)
     return Simulation(*(x[..., 0, :] if num_paths is None else x.swapaxes(-2, -3) for x in both))
-
-
-def _other_key(run: Run, change: int) -> tuple[Any, int]:
-    array, number = run.key
-    return (None, number ^ change) if array is None else (array ^ change, 0)
 
 
 def _unobserved(length: int, shape: Any) -> Any:
@@ -101,7 +96,7 @@ def _beginning(run: Run, particles: Any) -> list[Input]:
     return equally_weighted(first)
 
 
-def _observe(run: Run, states: Any, t: int) -> Any:
+def _observe(run: Run, states: Any, t: Any) -> Any:
     """The built-in model's observations of `[..., T, paths, D]`."""
     model, (*batch, length, paths, _) = run.model, states.shape
     size = model.C.shape[-2]
@@ -109,18 +104,20 @@ def _observe(run: Run, states: Any, t: int) -> Any:
     white = LinearGaussian(A=zeros, C=eye, Q=eye, R=eye, starts_before_data=True)
     nothing = run.series._replace(array=np.broadcast_to(math.nan, (*batch, length, size)))
     noise = BuiltInRun(white, run.settings, nothing, None, states)
-    noise.key = _other_key(run, _NOISE_KEY)
+    noise.key = run.backend.other_key(run.key, _NOISE_KEY)
     earlier = equally_weighted(read("noise", np.zeros((paths, size))))
     z = noise(nothing, None, earlier, t, "history")._raw("all_particles")
 
     def over_time(name: str) -> Any:
-        given = read(name, getattr(model, name))
-        own = (slice(None),) * RANKS[name]
-        rows = slice(t, t + length) if name in model.time_varying else None
-        return run.backend.beside(given, states)[(..., rows, *own)]
+        array = run.backend.beside(read(name, getattr(model, name)), states)
+        if name in model.time_varying:
+            return rows_of(array, t, length, RANKS[name])
+        return array[(..., None, *[slice(None)] * RANKS[name])]
 
-    root = library_of(states).xp.linalg.cholesky(over_time("R"))
-    y = states @ over_time("C").swapaxes(-1, -2) + z @ root.swapaxes(-1, -2)
+    library = library_of(states)
+    C, R = over_time("C"), over_time("R")
+    with library.precisely():
+        y = states @ C.swapaxes(-1, -2) + z @ library.xp.linalg.cholesky(R).swapaxes(-1, -2)
     return (
         y if model.observation_offset is None else y + over_time("observation_offset")[..., None, :]
     )

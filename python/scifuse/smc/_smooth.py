@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scifuse._adapters import library_of, uncompiled
+from scifuse._adapters import is_traced, library_of, uncompiled
 from scifuse.smc import _statistics
 from scifuse.smc._bound import joined
 from scifuse.smc._filter import filter
@@ -57,11 +57,12 @@ def smooth(
     Args:
         model, observations, num_particles, replicates: As for `filter`.
         num_paths: As many as particles, by default. The means and variances are theirs.
-        key: An integer. By default it is drawn from NumPy's generator.
+        key: An integer or a JAX key. By default it is drawn from NumPy's generator.
         options: For `filter`: `inputs`, `device`, `dtype`, `scheme`, `ess_threshold` or `y_prev`.
     """
     check_options(options)
     count = at_least("num_paths", num_particles if num_paths is None else num_paths, 1)
+    _refuse_traced(key)
     seed = seed_of(key)
     result = filter(
         model,
@@ -72,6 +73,7 @@ def smooth(
         keep="history",
         **options,
     )
+    _refuse_traced(result.log_likelihood)
     if result.t == 0:
         raise ValueError("observations is empty; expected at least one")
     make = _built_in_density if isinstance(model, LinearGaussian) else _traced_density
@@ -89,6 +91,11 @@ def smooth(
     mean, variance = (library.astype(moment, paths.dtype) for moment in (mean, variance))
     method = "ancestors" if density is None else "backward"
     return SmoothResult(mean, variance, paths.swapaxes(-2, -3), result.log_likelihood, method)
+
+
+def _refuse_traced(value: Any) -> None:
+    if is_traced(value):
+        raise TypeError("smc.smooth loops in Python; call it outside jax.jit, vmap and grad")
 
 
 def _draw_paths(result: FilterResult, count: int, density: Density | None, rng: Any) -> Any:
@@ -159,7 +166,8 @@ def _built_in_density(
     run = BuiltInRun(
         model, dict(result._settings), observations, options.get("inputs"), result.particles
     )
-    xp = library_of(result.particles).xp
+    library = library_of(result.particles)
+    xp = library.xp
 
     def given(name: str, value: Any) -> Any:
         return None if value is None else run.backend.beside(read(name, value), result.particles)
@@ -181,11 +189,12 @@ def _built_in_density(
         def now(name: str, array: Any, rank: int) -> Any:
             return array[(..., t, *[slice(None)] * rank)] if name in model.time_varying else array
 
-        noise = after - before @ now("A", A, 2).swapaxes(-1, -2)
-        if B is not None:
-            noise = noise - inputs[..., t : t + 1, :] @ now("B", B, 2).swapaxes(-1, -2)
-        if offset is not None:
-            noise = noise - now("state_offset", offset, 1)[..., None, :]
-        return -0.5 * ((noise @ now("Q", whitener, 2)) ** 2).sum(-1)
+        with library.precisely():
+            noise = after - before @ now("A", A, 2).swapaxes(-1, -2)
+            if B is not None:
+                noise = noise - inputs[..., t : t + 1, :] @ now("B", B, 2).swapaxes(-1, -2)
+            if offset is not None:
+                noise = noise - now("state_offset", offset, 1)[..., None, :]
+            return -0.5 * ((noise @ now("Q", whitener, 2)) ** 2).sum(-1)
 
     return density

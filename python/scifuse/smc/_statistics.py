@@ -22,14 +22,12 @@ def with_angles(moments: Any, size: int, angles: tuple[int, ...], are_means: boo
     if not angles:
         return moments[..., :size]
     xp = library_of(moments).xp
-    own = moments[..., :size] + 0
+    own = [moments[..., d] for d in range(size)]
     for k, d in enumerate(angles):
         cos, sin = moments[..., size + 2 * k], moments[..., size + 2 * k + 1]
         # The variances add up to 1 - R^2, and a wrapped normal's variance is -log R^2.
-        own[..., d] = (
-            xp.arctan2(sin, cos) if are_means else -xp.log1p(-(cos + sin).clip(max=1 - 1e-7))
-        )
-    return own
+        own[d] = xp.arctan2(sin, cos) if are_means else -xp.log1p(-(cos + sin).clip(max=1 - 1e-7))
+    return xp.stack(own, -1)
 
 
 def covariance(particles: Any, log_weights: Any) -> Any:
@@ -39,8 +37,9 @@ def covariance(particles: Any, log_weights: Any) -> Any:
     weights = xp.exp(library.astype(log_weights, xp.float64))[..., None]
     weights = weights / weights.sum(-2)[..., None]
     x = xp.where(weights == 0, 0, library.astype(particles, xp.float64))
-    scaled = (x - weights.swapaxes(-1, -2) @ x) * xp.sqrt(weights)
-    return library.astype(scaled.swapaxes(-1, -2) @ scaled, particles.dtype)
+    with library.precisely():
+        scaled = (x - weights.swapaxes(-1, -2) @ x) * xp.sqrt(weights)
+        return library.astype(scaled.swapaxes(-1, -2) @ scaled, particles.dtype)
 
 
 def quantiles(particles: Any, log_weights: Any, levels: list[float]) -> Any:
@@ -50,7 +49,9 @@ def quantiles(particles: Any, log_weights: Any, levels: list[float]) -> Any:
     columns = particles.swapaxes(-1, -2)
     order = xp.argsort(columns, -1)
     # Whole numbers, whose sums do not depend on the order of addition.
-    weights = library.astype(xp.nan_to_num(xp.exp(log_weights)) * 2.0**60, xp.int64)
+    is_wide = library.astype(order[..., :0], xp.int64).dtype.itemsize == 8  # in JAX it may not be
+    unit = 2.0 ** (60 if is_wide else 30)
+    weights = library.astype(xp.nan_to_num(xp.exp(log_weights)) * unit, xp.int64)
     cumulative = library.take_along(weights[..., None, :], order, -1).cumsum(-1)
     total = cumulative[..., -1:]
     marks = [

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from scifuse._adapters import uncompiled
 from scifuse.smc._backend import choose, fetch, on_torch
 from scifuse.smc._bound import Bound
-from scifuse.smc._inputs import Input, integer, read
+from scifuse.smc._inputs import Input, counter, read
 from scifuse.smc._linear_gaussian import LinearGaussian
 from scifuse.smc._model import parameters_of
 
@@ -25,10 +25,10 @@ def step(
     observation: Any,
     *,
     key: Any = None,
-    t: int | None = None,
+    t: Any = None,
     inputs: Any = None,
     y_prev: Any = None,
-    first_filter: int = 0,
+    first_filter: Any = 0,
     common_noise: bool = False,
     device: Any = None,
     dtype: Any = None,
@@ -43,8 +43,8 @@ def step(
         particles: `[..., P, D]`.
         log_weights: `[..., P]`. They need not be normalised.
         observation: `[..., O]`, or a scalar if O is 1. NaN marks a component that is missing.
-        key: An integer, or a tensor of one on the particles' device. By default it is drawn from
-            the generator of torch, for tensors, or of NumPy.
+        key: An integer, a tensor of one on the particles' device, or a JAX key. By default it is
+            drawn from the generator of torch, for tensors, or of NumPy. JAX arrays need one.
         t: The observation's index, from 0; required with a key. At 0 the particles already stand
             for the observed state, so nothing is predicted unless the model `starts_before_data`.
         inputs: `[..., U]`, or a scalar if U is 1: the model's input, for `B` or `u`.
@@ -62,9 +62,11 @@ def step(
             else "the model's row is unknown"
         )
         raise ValueError(f"t is required with a key or a time-varying model, or {why}")
-    time = 0 if t is None else integer("t", t)
-    predict = t is None or time > 0 or bool(getattr(model, "starts_before_data", False))
-    random = (time, integer("first_filter", first_filter), bool(common_noise))
+    time = 0 if t is None else counter("t", t)
+    predict = t is None or time > 0  # which JAX may be tracing
+    if predict is not True and getattr(model, "starts_before_data", False):
+        predict = True
+    random = (time, counter("first_filter", first_filter), bool(common_noise))
     options = (1.0, 1.0, predict, True)
     if not built_in:
         given = (particles, log_weights, observation, inputs, y_prev)
@@ -73,10 +75,11 @@ def step(
         raise TypeError("y_prev is for an @smc.model, but model is smc.LinearGaussian")
     if model.time_varying:
         model = model._at(time)
-    if model._tensor_type is not None and device is None and dtype is None and inputs is None:
+    tensor_type = model._tensor_type
+    if tensor_type is not None and device is None and dtype is None and inputs is None:
         # Tensors that need no conversion are the usual case, where every microsecond counts.
         ready, tensors = (particles, log_weights, observation), on_torch()
-        if tensors.agree(ready, model._tensor_type) and observation.ndim:
+        if tensors.agree(ready, tensor_type) and observation.ndim:
             outputs = tensors.step((*ready, None), model._arrays, key, random, options)
             return StepResult(outputs[0], outputs[1], outputs[2])
 
@@ -86,7 +89,7 @@ def step(
         _as_vector("observation", observation),
         None if inputs is None else _as_vector("inputs", inputs),
     )
-    values = (particles, log_weights, observation, inputs, *model._arrays, key)
+    values = (particles, log_weights, observation, inputs, *model._arrays, key, *random)
     backend = choose(values, data + model._inputs, device, dtype)
     put = backend.put
     key_array, key = backend.key(key)
@@ -118,7 +121,10 @@ def _traced_step(
         for name, value in zip(("observation", "inputs", "y_prev"), given[2:], strict=True)
     ]
     backend = choose(
-        (*given, *own.arrays, key), (particles, log_weights, *rows, *own.inputs), device, dtype
+        (*given, *own.arrays, key, *random),
+        (particles, log_weights, *rows, *own.inputs),
+        device,
+        dtype,
     )
     shapes: list[Any] = [row and tuple(row.array.shape[-1:]) for row in rows]
     bound = Bound(model, backend, shapes[0], shapes[1], "filter")
