@@ -71,6 +71,12 @@ struct RandomStream {
   int64_t time = 0;                 // of the call's first observation
   int64_t first_filter = 0;
   bool common_noise = false;  // every filter uses the stream of `first_filter`
+  // In place of `key`, `time` and `first_filter`, and read when the call runs: contiguous int32
+  // [n, 4], whose rows hold the key's low and high halves, the time and the first filter. Each
+  // serves an n-th of the batch as if that were a call of its own. Time-varying parameters then
+  // begin at the call's first observation. A step predicts at any time but 0, and a series without
+  // a start needs time 0.
+  std::optional<Tensor> streams;
 };
 
 enum class Path : unsigned char {

@@ -29,10 +29,12 @@ LinearGaussianParams model_params(const LinearGaussianArgs& model, const Job& jo
 }
 
 std::unique_ptr<AnyCustomParams> model_params(const CustomModelArgs& model, const Inputs& inputs,
-                                              const Strides& strides, int64_t time, bool starts) {
+                                              const Strides& strides, int64_t time,
+                                              const StreamTable& streams, bool starts) {
   auto params = std::make_unique_for_overwrite<AnyCustomParams>();
   params->time = time;
   params->starts = starts;
+  params->streams = streams;
   const auto fill = [&](std::size_t index, const Strided& strided, const Batched& given,
                         double number) {
     ModelArray& array = params->array[index] = {strided, number, {1, 1}};
@@ -63,9 +65,10 @@ bool shares_model(const LinearGaussianParams& params) {
 }
 
 ModelParams::ModelParams(const ModelArgs& model, const Job& job, const Inputs& inputs,
-                         const Strides& strides, int64_t time, bool starts) {
+                         const Strides& strides, int64_t time, const StreamTable& streams,
+                         bool starts) {
   if (job.custom) {
-    custom_ = model_params(*job.custom, inputs, strides, time, starts);
+    custom_ = model_params(*job.custom, inputs, strides, time, streams, starts);
   } else {
     built_in_ = model_params(std::get<LinearGaussianArgs>(model), job, strides, time);
   }

@@ -17,7 +17,7 @@ bool shares_model(const LinearGaussianParams& params);
 class ModelParams {
  public:
   ModelParams(const ModelArgs& model, const Job& job, const Inputs& inputs, const Strides& strides,
-              int64_t time, bool starts);
+              int64_t time, const StreamTable& streams, bool starts);
 
   const void* data() const {
     return custom_ ? static_cast<const void*>(custom_.get()) : &built_in_;

@@ -19,6 +19,10 @@ void describe(Call<IoType, Real>& call, const Inputs& inputs, const Strides& str
   io.first_filter = static_cast<uint32_t>(random.first_filter);
   io.key = random.key;
   io.key_array = random.key_array ? static_cast<const uint64_t*>(random.key_array->data) : nullptr;
+  if (random.streams && random.streams->shape.count() > 0) {
+    io.streams = {static_cast<const Stream*>(random.streams->data),
+                  static_cast<uint32_t>(call.plan.batch.count() / random.streams->shape.size[0])};
+  }
   io.equal_log_weight = static_cast<Real>(-std::log(io.num_particles));
   io.batch = strides.batch();
   io.particles = strides[kParticles];
@@ -97,7 +101,8 @@ void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
   with_real(plan.dtype, [&]<class Real>() {
     Call<StepIo, Real> call{plan, job_of(args), args.particles.device, resources};
     describe(call, inputs, strides, args.random);
-    const ModelParams params(args.model, call.job, inputs, strides, args.random.time, false);
+    const ModelParams params(args.model, call.job, inputs, strides, args.random.time,
+                             call.io.streams, false);
     call.params = params.data();
     call.io.predict = args.predict;
     call.io.resample = true;
@@ -144,7 +149,8 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
     point_at(io, outputs, only_starts ? Keep::likelihood : args.keep);
     if (starts && !call.job.custom) draw_first_particles(call, strides);
 
-    const ModelParams params(args.model, call.job, inputs, strides, args.random.time, starts);
+    const ModelParams params(args.model, call.job, inputs, strides, args.random.time, io.streams,
+                             starts);
     call.params = params.data();
     io.time += static_cast<uint32_t>(begin);
     const bool early =

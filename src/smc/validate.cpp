@@ -19,6 +19,19 @@ void check_time(int64_t time, int64_t length) { check_counter("t", time, 0, kMax
 void check_random(const RandomStream& random, Named reference, const Shape& batch) {
   const int64_t streams = random.common_noise ? 1 : larger<int64_t>(batch.count(), 1);
   check_counter("first_filter", random.first_filter, 0, kMaxBatch + 1 - streams);
+  if (const auto& table = random.streams) {
+    check_type({"streams", *table}, DType::int32);
+    check_same_device({"streams", *table}, reference);
+    const int64_t rows = table->shape.size[0];
+    const bool dense = table->shape == Shape{rows, 4} && table->stride[0] == 4 &&
+                       table->stride[1] == 1 && is_aligned(table->data, 8);
+    if (!dense || (rows > 0 ? batch.count() % rows : batch.count()) != 0 || random.time != 0) {
+      fail<ValueError>("streams has shape ", table->shape,
+                       "; expected a contiguous [n, 4], with n "
+                       "dividing a batch of ",
+                       batch.count(), ", and t = 0");
+    }
+  }
   if (!random.key_array) return;
   const Named key{"key", *random.key_array};
   check_type(key, DType::int64);

@@ -1,6 +1,7 @@
 // The arrays of a model that is not built in, as its code is given them.
 #pragma once
 
+#include "scifuse/smc/random.h"
 #include "scifuse/strided.h"
 
 namespace scifuse::smc {
@@ -18,7 +19,12 @@ template <int Arrays>
 struct CustomParams {
   int64_t time;  // of the call's first observation
   bool starts;   // the particles mean nothing yet: the model draws them before that observation
+  StreamTable streams;
   ModelArray array[Arrays];
+
+  SCIFUSE_INLINE int64_t time_of(uint32_t item) const {
+    return time + (streams.rows ? streams.of(item).time : 0);
+  }
 };
 
 }  // namespace scifuse::smc

@@ -18,6 +18,7 @@ struct Io {
   uint32_t first_filter;
   uint64_t key;
   const uint64_t* key_array;
+  StreamTable streams;
   Real equal_log_weight;
 
   Real* out_particles;     // [batch, P, D]
@@ -37,8 +38,13 @@ struct Io {
     return first_filter + (common_noise ? 0 : item);
   }
   SCIFUSE_INLINE Stream stream(uint32_t item) const {
-    return {key_array ? *key_array : key, time, stream_of(item)};
+    if (!streams.rows) return {key_array ? *key_array : key, time, stream_of(item)};
+    const Stream& row = streams.of(item);
+    return {row.key, time + row.time,
+            row.filter + (common_noise ? 0 : item % streams.filters_each)};
   }
+
+  SCIFUSE_INLINE bool predicts(const Stream& now) const { return predict || now.time > time; }
 };
 
 template <class Team, class T>

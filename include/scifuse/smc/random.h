@@ -22,6 +22,14 @@ struct Stream {
   uint32_t filter;
 };
 
+// Streams that are known only on the device, each for a run of consecutive filters.
+struct StreamTable {
+  const Stream* rows;  // or null
+  uint32_t filters_each;
+
+  SCIFUSE_INLINE const Stream& of(uint32_t item) const { return rows[item / filters_each]; }
+};
+
 // 32-bit words, one for each lane of a number. Specialised for SIMD batches in cpu/simd.h.
 template <class W>
 struct Words;

@@ -39,16 +39,17 @@ struct SeriesIo : Io<Real> {
     return item * length + first_step + step;
   }
 
-  // Whether the weights after `step` are resampled. The first particles never are.
-  SCIFUSE_INLINE bool resamples(int step, const WeightSum& sum, const WeightSum& squares) const {
-    if (step < 0 && this->time == 0) return false;
+  // Whether the weights before time `next` are resampled. The first particles never are.
+  SCIFUSE_INLINE bool resamples(uint32_t next, const WeightSum& sum,
+                                const WeightSum& squares) const {
+    if (next == 0) return false;
     if (!adaptive) return least_ess > 0;
     return sum.total * sum.total < least_ess * kWeightUnit * squares.total;
   }
 
   // Weights that are not resampled are lowered by this, so that they stay near zero.
-  SCIFUSE_INLINE Real shift(int step, const WeightSum& sum) const {
-    return step < 0 && this->time == 0 ? 0 : static_cast<Real>(sum.exponent * kLn2);
+  SCIFUSE_INLINE Real shift(uint32_t next, const WeightSum& sum) const {
+    return next == 0 ? 0 : static_cast<Real>(sum.exponent * kLn2);
   }
 
   SCIFUSE_INLINE void write_moments(uint32_t item, int step, int d, const Moments& moments) const {
@@ -90,6 +91,7 @@ struct Ledger {
   double log_prior;  // the total weight that the next step begins with
   double log_equal;  // that of weights which were just resampled
   int64_t failed_at;
+  uint32_t time;  // of step 0
 
   SCIFUSE_INLINE void open(const SeriesIo<Real>& io, uint32_t item) {
     const bool continues = io.earlier_log_likelihood.data != nullptr;
@@ -97,6 +99,7 @@ struct Ledger {
     failed_at = continues ? *io.earlier_failed_at.template at<int64_t>(io.batch, item) : -1;
     log_equal = ::log(static_cast<double>(io.num_particles)) + io.equal_log_weight;
     log_prior = 0;
+    time = io.stream(item).time;
   }
 
   // Enters `count` steps from `first`, one from each member, so that their logarithms are taken
@@ -107,8 +110,10 @@ struct Ledger {
     const int rank = Team::rank(), step = first + rank;
     const bool failed = !own.sum.usable();
     const double log_total = own.sum.log();
-    const double next_prior =
-        io.resamples(step, own.sum, own.squares) ? log_equal : log_total - io.shift(step, own.sum);
+    const uint32_t after = time + step + 1;
+    const double next_prior = io.resamples(after, own.sum, own.squares)
+                                  ? log_equal
+                                  : log_total - io.shift(after, own.sum);
     const double neighbour = Team::from(next_prior, larger(rank - 1, 0));
     double term =
         step < 0 ? 0 : log_total - (rank > 0 ? neighbour : log_prior) + own.constant.log();
@@ -130,7 +135,7 @@ struct Ledger {
     }
     if (!failed && step + 1 < io.steps) return;
     io.log_likelihood[item] = log_likelihood;
-    io.failed_at[item] = failed && failed_at < 0 ? int64_t{io.time} + at : failed_at;
+    io.failed_at[item] = failed && failed_at < 0 ? int64_t{time} + at : failed_at;
     io.log_total[item] = failed ? quiet_nan<double>() : log_total;
   }
 };

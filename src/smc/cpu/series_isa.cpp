@@ -41,7 +41,8 @@ struct Series {
       });
       if (io.resampling.scheme == Scheme::residual && step + 1 < io.steps) {
         cpu::split_round<CompiledArch>(round, io, step & 1, [&](uint32_t place) {
-          return sum(place).usable() && io.resamples(step, sum(place), squares(place));
+          const uint32_t next = stream(round.first_item + place, step + 1).time;
+          return sum(place).usable() && io.resamples(next, sum(place), squares(place));
         });
       }
     }
@@ -97,7 +98,8 @@ struct Series {
     const int first = tile * kTile, count = io.tile_size(tile);
     Rows<Real> from = states_after(place, item, step - 1);
     alignas(64) cpu::TileAncestors ancestors;
-    if (io.resamples(step - 1, sum(place), squares(place))) {
+    const uint32_t time = stream(item, step).time;
+    if (io.resamples(time, sum(place), squares(place))) {
       cpu::find_ancestors<CompiledArch>(io, item, stream(item, step - 1),
                                         work.weights(io, place, (step - 1) & 1),
                                         work.residuals(io, place), first, count, ancestors);
@@ -106,14 +108,14 @@ struct Series {
       std::fill_n(own, count, equal);
     } else {
       from.data += first * from.row_stride;
-      const Real shift = io.shift(step - 1, sum(place));
+      const Real shift = io.shift(time, sum(place));
       const Real* const before = log_weights(place, first);
       std::transform(before, before + count, own,
                      [=](Real log_weight) { return log_weight - shift; });
       if (io.all_ancestors) std::iota(ancestors, ancestors + count, first);
     }
     model.advance(params, scratch(place),
-                  {io.predict || step > 0,
+                  {io.predicts(stream(item, step)),
                    stream(item, step),
                    first,
                    count,

@@ -62,7 +62,7 @@ struct Step {
         weights.sums[io.num_tiles + tile] =
             cpu::weigh_tile<CompiledArch>(log_weights, count, nullptr).sum;
       model.advance(params, scratch(place),
-                    {io.predict, io.stream(item), first, count, io.state_size,
+                    {io.predicts(io.stream(item)), io.stream(item), first, count, io.state_size,
                      given(io.particles, item, first), given(io.normals, item, first),
                      work.states_at(place) + int64_t{first} * work.state_pitch, log_weights});
     }

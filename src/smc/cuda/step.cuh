@@ -67,6 +67,7 @@ void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real
 
   // Blocks take one tile after another, unless they are few or have nothing to prepare. Clusters of
   // wide states do better when the device starts each wherever there is room.
+  const bool one_key = !io.streams.rows || io.streams.filters_each == call.plan.batch.count();
   const auto launch_pass = [&](StepPass pass, int blocks_each, int cluster = 1) {
     io.launch_tasks = static_cast<uint32_t>(filters * blocks_each / cluster);
     const auto [spread, bytes] =
@@ -76,7 +77,7 @@ void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real
             .threads = block_threads(kStep, spread, threads),
             .shared_bytes = bytes,
             .cluster = cluster,
-            .persistent = model.narrow() ? spread == 1 : !wide && cluster == 1},
+            .persistent = one_key && (model.narrow() ? spread == 1 : !wide && cluster == 1)},
            {&io, call.params, &work, &pass});
   };
   if (wide)

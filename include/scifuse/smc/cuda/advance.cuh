@@ -10,8 +10,7 @@ __device__ inline Stream uniform(Stream stream) {
   const auto half = [&](int shift) {
     return uint64_t{uniform(static_cast<uint32_t>(stream.key >> shift))} << shift;
   };
-  stream.key = half(0) | half(32);
-  return stream;
+  return {half(0) | half(32), uniform(stream.time), uniform(stream.filter)};
 }
 
 template <class Real>

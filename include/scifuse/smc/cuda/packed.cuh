@@ -253,7 +253,7 @@ __global__ void __launch_bounds__(32, kPackedBlocks)
   const WeightSum prior = io.log_likelihood ? filter.weigh(false).sum : WeightSum{};
   const Stream stream = io.stream(filter.item);
   const auto normals = Rows<Real>::of(io.normals, io, filter.item);
-  filter.advance(io.predict, stream, &normals, [](Real given) { return given; });
+  filter.advance(io.predicts(stream), stream, &normals, [](Real given) { return given; });
   bool failed = false;
   if (io.resample) {
     const auto weighed = filter.weigh(false);
@@ -301,13 +301,13 @@ __global__ void __launch_bounds__(32, kPackedBlocks)
     }
     if (step + 1 == io.steps) break;
 
-    const bool resample = alive && io.resamples(step, weighed.sum, weighed.squares);
-    const Real shift = io.shift(step, weighed.sum);
+    const bool resample = alive && io.resamples(stream.time + 1, weighed.sum, weighed.squares);
+    const Real shift = io.shift(stream.time + 1, weighed.sum);
     filter.choose_ancestors(resample, weighed, io.resampling.offset(io.batch, item, stream));
     ++step;
     ++stream.time;
     filter.prepare(io.first_step + step, step == 0);
-    filter.advance(io.predict || step > 0, stream, nullptr,
+    filter.advance(io.predicts(stream), stream, nullptr,
                    [&](Real old) { return resample ? io.equal_log_weight : old - shift; });
     if (alive && io.all_particles)
       filter.write(io.all_particles, io.all_log_weights, io.all_ancestors, io.row(item, step),

@@ -73,9 +73,9 @@ class CompactSeries {
       ++step;
       inherit(resample);
       block_.advance(
-          M(params_, scratch(clerk)), 0, io_.predict || step > 0, uniform(stream_at(step)), nullptr,
-          [&](const typename Tiles::Index& row) { return block_.states.load(row); }, block_.states,
-          [&](int row) { return block_.log_weights[row]; });
+          M(params_, scratch(clerk)), 0, io_.predicts(stream_at(step)), uniform(stream_at(step)),
+          nullptr, [&](const typename Tiles::Index& row) { return block_.states.load(row); },
+          block_.states, [&](int row) { return block_.log_weights[row]; });
       offer_peaks();
     }
     const int64_t first = int64_t{item_} * io_.num_particles;
@@ -214,9 +214,10 @@ class CompactSeries {
     if (step >= 0) found.constant = M(params_, scratch(clerk)).constant();
     if (own > 0) return;
     shared_.weighings[turn] = found;
-    shared_.shift = io_.shift(step, found.sum);
+    const uint32_t next = stream_at(step + 1).time;
+    shared_.shift = io_.shift(next, found.sum);
     shared_.resample =
-        step + 1 < io_.steps && found.sum.usable() && io_.resamples(step, found.sum, found.squares);
+        step + 1 < io_.steps && found.sum.usable() && io_.resamples(next, found.sum, found.squares);
   }
 
   __device__ void write_moments(int step) const {

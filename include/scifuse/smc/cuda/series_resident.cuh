@@ -98,10 +98,10 @@ class ResidentSeries {
             item_, step, first, block_.owns_chunk() ? min(first + kChunk, io_.num_particles) : 0);
       }
       const bool resample =
-          __any_sync(kFullWarp, !last && io_.resamples(step, totals.sum, totals.second));
+          __any_sync(kFullWarp, !last && io_.resamples(stream.time, totals.sum, totals.second));
       mark(resample, slots, cumulative);
       if (last) break;
-      if (block_.owns_chunk()) inherit(resample, io_.shift(step, totals.sum));
+      if (block_.owns_chunk()) inherit(resample, io_.shift(stream.time, totals.sum));
       advance(++step, stream);
     }
     if (block_.owns_chunk()) write_out(io_.out_particles, io_.out_log_weights, item_);
@@ -164,7 +164,7 @@ class ResidentSeries {
         return Cluster::in_tiles(previous.data, particle.lane[k], previous.kPitch);
       });
     };
-    block_.advance(M(params_, block_.scratch_for(step)), step & 1, io_.predict || step > 0, stream,
+    block_.advance(M(params_, block_.scratch_for(step)), step & 1, io_.predicts(stream), stream,
                    nullptr, load, block_.states, [&](int row) { return block_.log_weights[row]; });
     if (kSpreads) sync_workers(block_.workers);
     if (!io_.all_particles || !block_.owns_chunk()) return;

@@ -195,7 +195,7 @@ class TiledSeries {
       return resample_ ? io_.equal_log_weight : block_.log_weights[row] - shift_;
     };
     const M model(params_, scratch());
-    const bool predict = io_.predict || step > 0;
+    const bool predict = io_.predicts(stream_);
     const auto load = [&](const auto& row) { return block_.gather(from, row, ancestor); };
     if constexpr (kInShared) {
       block_.advance(model, 0, predict, stream_, nullptr, load, block_.states, prior);
@@ -219,7 +219,7 @@ class TiledSeries {
 
   __device__ void weigh_tile(int step, int tile) {
     const bool summarise = io_.mean && step >= 0,
-               may_stay = io_.least_ess <= io_.num_particles || (step < 0 && io_.time == 0);
+               may_stay = io_.least_ess <= io_.num_particles || stream_.time + 1 == 0;
     if (may_stay || step + 1 == io_.steps)
       block_.write_log_weights(io_.out_log_weights + first_particle());
     own_items(block_.marks) = {};
@@ -284,8 +284,8 @@ class TiledSeries {
       }
       return false;
     }
-    resample_ = io_.resamples(step, sum, squares);
-    shift_ = io_.shift(step, sum);
+    resample_ = io_.resamples(stream_.time + 1, sum, squares);
+    shift_ = io_.shift(stream_.time + 1, sum);
     if (io_.mean && step >= 0)
       write_moments(io_, item_, step, sum, weights(set_).sums, moments(0),
                     crew_.size - 1 - crew_.rank, crew_.size);

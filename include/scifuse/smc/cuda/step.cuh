@@ -54,11 +54,13 @@ class Step {
     if (!take(first)) return;
     if (clerk) post(0, first);
 
-    if (io_.key_array) await_inputs();
+    if (io_.key_array || io_.streams.rows) await_inputs();
     stream_ = uniform_stream(io_, item(first));
     if constexpr (kAhead) {
       if (!clerk && !io_.normals.data) block_.draw_ahead(stream_, block_.warp, 0);
     }
+    // A block's tasks share a row of the table of streams, which adds this to each one's own.
+    stream_.filter = uniform(stream_.filter - first.stream);
     await_inputs();
     if (clerk) {
       prefetch(first, !kStages);
@@ -165,7 +167,7 @@ class Step {
   // Leaves the log-likelihoods alone in the block's log-weights.
   __device__ void predict(int turn) const {
     const Task& own = task(turn);
-    const Stream stream{stream_.key, stream_.time, own.stream};
+    const Stream stream{stream_.key, stream_.time, stream_.filter + own.stream};
     const auto normals = Rows<Real>::from(own.normals, io_.normals, io_);
     const auto nothing = [](int) { return Real(-0.0); };
     const M model(params_, scratch(turn));
@@ -181,12 +183,13 @@ class Step {
       }
     };
     if constexpr (kInShared) {
-      block_.advance(model, 0, io_.predict, stream, &normals, load, block_.states, nothing);
+      block_.advance(model, 0, io_.predicts(stream), stream, &normals, load, block_.states,
+                     nothing);
     } else {
       const int D = io_.state_size;
       Real* const to = pass_ == StepPass::weighted ? io_.out_particles + own.first_slot * D
                                                    : work_.states_at(own.place);
-      block_.advance(model, 0, io_.predict, stream, &normals, load,
+      block_.advance(model, 0, io_.predicts(stream), stream, &normals, load,
                      Rows<Real>::dense(to + int64_t{block_.first} * D, D), nothing);
     }
   }
@@ -334,8 +337,8 @@ class Step {
       const bool concludes = weighs_prior() && own.tile == 0;
       const WeightSum constant = concludes ? M(params_, scratch(turn)).constant() : WeightSum{};
       if (pass_ == StepPass::whole) {
-        const double offset =
-            io_.resampling.offset(io_.batch, item(own), {stream_.key, stream_.time, own.stream});
+        const double offset = io_.resampling.offset(
+            io_.batch, item(own), {stream_.key, stream_.time, stream_.filter + own.stream});
         if (lane_index() == 0) desk.offset[round] = offset;
       } else if (pass_ == StepPass::offspring) {
         await_previous_kernel();

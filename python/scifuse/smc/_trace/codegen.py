@@ -162,7 +162,7 @@ class _Writer:
             "truncated": lambda: args[0],
             "state": lambda: f"c.x[{node.detail}][k]",
             "step": lambda: "double(now.step)",
-            "time": lambda: "double(p.time + now.step)",
+            "time": lambda: "double(p.time_of(now.item) + now.step)",
             "index": lambda: f"double({self.name(node.detail)})",
             "offset": lambda: f"double(p.array[{node.detail}].strided.offset(batch, now.item))",
             "extent": lambda: f"double(p.array[{node.detail[0]}].size[{node.detail[1]}])",
