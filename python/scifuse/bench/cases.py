@@ -1,11 +1,12 @@
 """What is measured, and the ratio to the fastest baseline that each case aims for."""
 
 from scifuse.bench.inference_cases import GRADIENTS, GradientCase, PmmhCase
+from scifuse.bench.jax_cases import JAX_CASES, JaxCase
 from scifuse.bench.model_cases import MODELS, ModelCase
 from scifuse.bench.opm_cases import OpmCase
 from scifuse.bench.smc_cases import SeriesCase, StepCase
 
-Case = StepCase | SeriesCase | ModelCase | GradientCase | PmmhCase | OpmCase
+Case = StepCase | SeriesCase | ModelCase | GradientCase | PmmhCase | OpmCase | JaxCase
 
 _GENERAL: dict[str, float | None] = {"general path": 1}
 
@@ -39,6 +40,7 @@ CASES: list[Case] = [
     OpmCase("cuda", "graph", (128, 256, 256, 128), 2, training=True),
     OpmCase("cuda", "wall", (128, 256, 256, 128), 4, training=True),
     OpmCase("cuda", "graph", (1024, 768, 64, 128), 0.95, others={"keeping O": 1.25}, training=True),
+    *JAX_CASES,
     StepCase("cpu", "wall", 16, 1024, 20, 3),
     SeriesCase("cpu", 16, 1024, 100, 30),
     SeriesCase("cpu", 1, 1_048_576, 20, 20),

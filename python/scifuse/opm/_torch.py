@@ -11,7 +11,7 @@ from scifuse._adapters import first_tensor, type_name
 from scifuse._adapters import numpy as numpy_adapter
 from scifuse._adapters import torch as adapter
 from scifuse.opm import _operators
-from scifuse.opm._options import INPUTS, Options, check_writable
+from scifuse.opm._options import INPUTS, Options, check_keep_bytes, check_writable
 
 
 # Both decide how the outer product is kept, so they are read once for both passes.
@@ -62,8 +62,7 @@ def _room_to_keep(
     nothing unless it fits.
     """
     msa, mask, hidden, out_weight = arrays[0], arrays[1], arrays[4], arrays[8]
-    if not isinstance(keep_bytes, int | float) or not keep_bytes >= 0:
-        raise ValueError(f"keep_bytes is {keep_bytes!r}; expected a number, at least 0")
+    check_keep_bytes(keep_bytes)
     if out_weight is None or hidden is None or hidden.ndim != 2 or msa.ndim < 3:
         return 0  # the core names the argument
     depth, H = msa.shape[-3], hidden.shape[0]
