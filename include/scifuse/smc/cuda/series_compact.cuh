@@ -72,10 +72,11 @@ class CompactSeries {
 
       ++step;
       inherit(resample);
+      const Stream stream = uniform(stream_at(step));
       block_.advance(
-          M(params_, scratch(clerk)), 0, io_.predicts(stream_at(step)), uniform(stream_at(step)),
-          nullptr, [&](const typename Tiles::Index& row) { return block_.states.load(row); },
-          block_.states, [&](int row) { return block_.log_weights[row]; });
+          M(params_, scratch(clerk)), 0, io_.predicts(stream), stream, nullptr,
+          [&](const typename Tiles::Index& row) { return block_.states.load(row); }, block_.states,
+          [&](int row) { return block_.log_weights[row]; });
       offer_peaks();
     }
     const int64_t first = int64_t{item_} * io_.num_particles;
