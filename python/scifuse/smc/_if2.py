@@ -161,8 +161,12 @@ def if2(
     )
     count = at_least("num_particles", num_particles, 1)
 
-    # The given model checks the call, shows the panel's shape, and sets the type.
+    # The given model checks the call, shows the panel's shape, and sets the type. An empty
+    # batch checks the number of particles, before they take any memory.
     trial = filter(model, observations, num_particles=1, key=0, keep="likelihood", **options)
+    filter(
+        model, observations, num_particles=count, replicates=0, key=0, keep="likelihood", **options
+    )
     if trial.t == 0:
         raise ValueError("observations is empty; expected at least one")
     data = {

@@ -94,6 +94,8 @@ def rows_of(array: Any, t: Any, count: int, rank: int) -> Any:
 def at_least(name: str, value: Any, least: int) -> int:
     if (count := integer(name, value)) < least:
         raise ValueError(f"{name} is {count}; expected at least {least}")
+    if count >= 2**32:
+        raise ValueError(f"{name} is {count}; expected fewer than 2^32")
     return count
 
 
