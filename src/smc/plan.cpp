@@ -1,6 +1,4 @@
 // Chooses the path, the model's width, and how many filters are worked on at once.
-#include <bit>
-
 #include "smc/call.h"
 #include "smc/inputs.h"
 
@@ -37,9 +35,8 @@ class Planner {
         most_tiles_(larger<int64_t>(tiles_, ceil_div(slots, kTile))) {}
 
   void run() {
-    const int D = plan_.state_size = job_.state_size;
-    plan_.model_width =
-        D > 0 && D <= 16 ? static_cast<int>(std::bit_ceil(larger<unsigned>(D, 2))) : 0;
+    plan_.state_size = job_.state_size;
+    plan_.model_width = planned_width(job_.state_size, job_.custom && !plan_.device.is_cuda());
     if (plan_.device.is_cuda()) {
       choose_for_cuda();
     } else {
@@ -82,7 +79,6 @@ class Planner {
   }
 
   void choose_for_cpu() {
-    if (job_.custom && job_.state_size == 1) plan_.model_width = 1;
     const double step = static_cast<double>(filters_) * operations(plan_, job_);
     const auto threads_for = [&](double work) {
       return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, plan_.device.threads));

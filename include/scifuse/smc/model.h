@@ -45,6 +45,14 @@ concept Model = requires(const typename M::Params& params, const BatchShape& bat
 template <class M>
 concept DrawsFreely = M::kDrawsFreely;
 
+// The kWidth that a plan asks for. It asks for 0 instead where a block's shared memory is short.
+SCIFUSE_INLINE constexpr int planned_width(int state_size, bool custom_on_cpu) {
+  if (state_size < 1 || state_size > 16) return 0;
+  int width = custom_on_cpu ? 1 : 2;
+  while (width < state_size) width *= 2;
+  return width;
+}
+
 // More lanes share each parameter load, but cost registers.
 template <class Real>
 SCIFUSE_INLINE constexpr int lanes_for(int width) {

@@ -22,11 +22,6 @@ const void* find_kernel(const Call<IoType, Real>& call, KernelKind kind, int spr
   return call.job.custom->code->on_cuda(call.plan.device.compute_capability, kind, width, spread);
 }
 
-template <class Function>
-const void* address_of(Function* kernel) {
-  return reinterpret_cast<const void*>(kernel);
-}
-
 struct Spreading {
   int spread;
   int shared_bytes;

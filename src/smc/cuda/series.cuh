@@ -2,30 +2,15 @@
 #pragma once
 
 #include "runtime/cuda.h"
-#include "scifuse/smc/cuda/packed.cuh"
-#include "scifuse/smc/cuda/series_compact.cuh"
-#include "scifuse/smc/cuda/series_resident.cuh"
-#include "scifuse/smc/cuda/series_tiled.cuh"
+#include "scifuse/smc/cuda/variants.cuh"
 #include "smc/cuda/kernels.cuh"
 
 namespace scifuse::smc {
 
 template <class Real>
 const void* series_kernel(const Call<SeriesIo, Real>& call, KernelKind kind, int spread = 1) {
-  return find_kernel(call, kind, spread, [&]<class M>() {
-    if constexpr (CompactShape::takes(shape_of<M>())) {
-      if (kind == KernelKind::series_compact) return address_of(cuda::series_compact<M>);
-    }
-    if constexpr (shape_of<M>().narrow()) {
-      if (kind == KernelKind::series_packed) return address_of(cuda::series_packed<M>);
-      if (kind == KernelKind::series_resident && spread == 1)
-        return address_of(cuda::series_resident<M, 1>);
-    }
-    if constexpr (M::kWidth > 0) {
-      if (kind == KernelKind::series_resident) return address_of(cuda::series_resident<M, 2>);
-    }
-    return address_of(cuda::series_tiled<M>);
-  });
+  return find_kernel(call, kind, spread,
+                     [&]<class M>() { return cuda::series_kernel_of<M>(kind, spread); });
 }
 
 // A compact block has fewer warps for its particles, so it pays only if there are enough filters.

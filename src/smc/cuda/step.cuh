@@ -2,9 +2,8 @@
 // side.
 #pragma once
 
-#include "scifuse/smc/cuda/packed.cuh"
 #include "scifuse/smc/cuda/resample.cuh"
-#include "scifuse/smc/cuda/step.cuh"
+#include "scifuse/smc/cuda/variants.cuh"
 #include "smc/cuda/kernels.cuh"
 
 namespace scifuse::smc {
@@ -38,18 +37,8 @@ void launch_filling(const Queue& queue, const StepIo<Real>& io, const Workspace<
 
 template <class Real>
 const void* step_kernel(const Call<StepIo, Real>& call, KernelKind kind, int spread = 1) {
-  return find_kernel(call, kind, spread, [&]<class M>() {
-    if constexpr (M::kWidth == 0) {
-      return kind == KernelKind::step ? address_of(cuda::step<M, 1>)
-                                      : address_of(cuda::step_prepare<M>);
-    } else {
-      if constexpr (shape_of<M>().narrow()) {
-        if (kind == KernelKind::step_packed) return address_of(cuda::step_packed<M>);
-        if (spread == 1) return address_of(cuda::step<M, 1>);
-      }
-      return address_of(cuda::step<M, 2>);
-    }
-  });
+  return find_kernel(call, kind, spread,
+                     [&]<class M>() { return cuda::step_kernel_of<M>(kind, spread); });
 }
 
 template <class Real>
