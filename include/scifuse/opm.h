@@ -98,20 +98,22 @@ struct BackwardPlan {
   std::size_t workspace_bytes = 0;
 };
 
-Convention convention_named(std::string_view name);
+SCIFUSE_API Convention convention_named(std::string_view name);
 
 // Throws ValueError or TypeError. `prefer` is taken if that path can serve the call.
-Plan plan(const Args& args, const DeviceProperties& device, std::optional<Path> prefer = {});
+SCIFUSE_API Plan plan(const Args& args, const DeviceProperties& device,
+                      std::optional<Path> prefer = {});
 
 // `result` is contiguous and 16-byte aligned, and is overwritten. So is `kept`, of `kept_bytes`.
-void run(const Plan& plan, const Args& args, void* result, void* kept, const Resources& resources);
+SCIFUSE_API void run(const Plan& plan, const Args& args, void* result, void* kept,
+                     const Resources& resources);
 
 // `prefer` must be what the forward pass was given.
-BackwardPlan plan(const BackwardArgs& args, const DeviceProperties& device,
-                  std::optional<Path> prefer = {});
+SCIFUSE_API BackwardPlan plan(const BackwardArgs& args, const DeviceProperties& device,
+                              std::optional<Path> prefer = {});
 
 // Overwrites each wanted gradient, which is contiguous, 16-byte aligned, and of its input's type.
-void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
-         const EachInput<void*>& gradients, const Resources& resources);
+SCIFUSE_API void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
+                     const EachInput<void*>& gradients, const Resources& resources);
 
 }  // namespace scifuse::opm

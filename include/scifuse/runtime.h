@@ -12,6 +12,16 @@ namespace scifuse {
 // `baseline` is SSE2 on x86-64 and NEON on Arm.
 enum class Isa : unsigned char { baseline, avx2, avx512 };
 
+// Calls body.template operator()<isa>().
+template <class Body>
+void with_isa([[maybe_unused]] Isa isa, Body body) {
+#ifdef __x86_64__
+  if (isa == Isa::avx512) return body.template operator()<Isa::avx512>();
+  if (isa == Isa::avx2) return body.template operator()<Isa::avx2>();
+#endif
+  body.template operator()<Isa::baseline>();
+}
+
 struct DeviceProperties {
   Isa isa = Isa::baseline;     // CPU only
   int threads = 1;             // CPU only: how many a call may use
@@ -31,14 +41,14 @@ struct Resources {
   std::function<bool()> interrupted;
 };
 
-DeviceProperties properties_of(Device device);
+SCIFUSE_API DeviceProperties properties_of(Device device);
 
 // In bytes: the device's or, on the CPU, the container's if that is less.
-double memory_of(Device device);
+SCIFUSE_API double memory_of(Device device);
 
-bool built_with_cuda();
-int cuda_device_count();  // 0 without a driver
-std::string cuda_device_name(Device device);
-std::string cpu_blas_name();
+SCIFUSE_API bool built_with_cuda();
+SCIFUSE_API int cuda_device_count();  // 0 without a driver
+SCIFUSE_API std::string cuda_device_name(Device device);
+SCIFUSE_API std::string cpu_blas_name();
 
 }  // namespace scifuse

@@ -51,6 +51,7 @@ struct Parameter {
 
 // A model whose code is compiled apart from the library, and is given CustomParams
 // (smc/custom_params.h). Its observations and inputs may have either floating type.
+// model_args() (smc/struct_model.h) makes one of a plain struct.
 struct CustomModelArgs {
   ModelCode* code;
   DType dtype;  // of the particles
@@ -60,6 +61,9 @@ struct CustomModelArgs {
   bool heavy;         // its kHeavy (smc/model.h)
   std::vector<Parameter> parameters;
   bool starts_before_data = false;
+  // O and U, if the code is compiled for them.
+  std::optional<int> observation_size;
+  std::optional<int> input_size;
 };
 
 using ModelArgs = std::variant<LinearGaussianArgs, CustomModelArgs>;
@@ -120,9 +124,10 @@ struct StepOutputs {
 };
 
 // `prefer` is taken if that path can serve the call.
-Plan plan(const StepArgs& args, const DeviceProperties& device, std::optional<Path> prefer = {});
-void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
-         const Resources& resources);
+SCIFUSE_API Plan plan(const StepArgs& args, const DeviceProperties& device,
+                      std::optional<Path> prefer = {});
+SCIFUSE_API void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
+                     const Resources& resources);
 
 struct ResampleArgs {
   Tensor log_weights;                  // [..., P]
@@ -137,10 +142,10 @@ struct ResampleOutputs {
   double* log_total = nullptr;   // [batch]
 };
 
-Plan plan(const ResampleArgs& args, const DeviceProperties& device,
-          std::optional<Path> prefer = {});
-void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outputs,
-         const Resources& resources);
+SCIFUSE_API Plan plan(const ResampleArgs& args, const DeviceProperties& device,
+                      std::optional<Path> prefer = {});
+SCIFUSE_API void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outputs,
+                     const Resources& resources);
 
 enum class Keep : unsigned char { likelihood, summaries, history };
 
@@ -184,18 +189,19 @@ struct FilterOutputs {
   double* all_log_totals = nullptr;  // [batch, T]
 };
 
-Plan plan(const FilterArgs& args, const DeviceProperties& device, std::optional<Path> prefer = {});
+SCIFUSE_API Plan plan(const FilterArgs& args, const DeviceProperties& device,
+                      std::optional<Path> prefer = {});
 
 // Runs the steps [begin, end). Ranges follow one another from 0, with the same outputs, and give
 // the same bits wherever they are cut.
-void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
-         const Resources& resources, int64_t begin, int64_t end);
+SCIFUSE_API void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
+                     const Resources& resources, int64_t begin, int64_t end);
 
-Scheme scheme_named(std::string_view name);
-Keep keep_named(std::string_view name);
+SCIFUSE_API Scheme scheme_named(std::string_view name);
+SCIFUSE_API Keep keep_named(std::string_view name);
 
 // Throws unless every matrix of `covariance` [..., n, n], on the CPU, is symmetric and positive
 // semi-definite or, if asked, definite.
-void check_covariance(const char* name, const Tensor& covariance, bool definite);
+SCIFUSE_API void check_covariance(const char* name, const Tensor& covariance, bool definite);
 
 }  // namespace scifuse::smc

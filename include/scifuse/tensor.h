@@ -8,13 +8,16 @@
 
 #include "scifuse/dtype.h"
 
+// What the shared library exports.
+#define SCIFUSE_API __attribute__((visibility("default")))
+
 namespace scifuse {
 
 // Messages name the argument, what was given and what is accepted.
-struct ValueError : std::invalid_argument {
+struct SCIFUSE_API ValueError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
-struct TypeError : std::invalid_argument {
+struct SCIFUSE_API TypeError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
@@ -71,6 +74,6 @@ struct Tensor {
   }
 };
 
-const char* name_of(DType type);
+SCIFUSE_API const char* name_of(DType type);
 
 }  // namespace scifuse

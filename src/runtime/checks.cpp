@@ -59,4 +59,18 @@ void check_same_dtype(Named given, Named reference) {
                   " has type ", reference.tensor.dtype, "; expected one type");
 }
 
+void check_output(const char* name, const void* data, int64_t count) {
+  if (!data && count > 0) fail<ValueError>(name, " is null; expected room for ", count, " values");
+}
+
+void check_resources(const DeviceProperties& planned, std::size_t workspace_bytes, Named reference,
+                     const Resources& resources) {
+  if (planned.is_cuda() != reference.tensor.device.is_cuda()) {
+    fail<ValueError>(reference.name, " is on ", reference.tensor.device, ", but the plan is for ",
+                     planned.is_cuda() ? "a GPU" : "the CPU", "; expected one device");
+  }
+  if (!resources.workspace && workspace_bytes > 0)
+    fail<ValueError>("workspace is null; expected the plan's ", workspace_bytes, " bytes");
+}
+
 }  // namespace scifuse

@@ -4,7 +4,7 @@
 #include <sstream>
 #include <string_view>
 
-#include "scifuse/tensor.h"
+#include "scifuse/runtime.h"
 
 namespace scifuse {
 
@@ -33,5 +33,10 @@ void check_shape(Named given, const Shape& shape, std::string_view axes);
 void check_size(const char* name, const char* what, int64_t size, int64_t limit);
 void check_same_device(Named given, Named reference);
 void check_same_dtype(Named given, Named reference);
+
+// What run() checks, since the plan has not seen them. An empty array may be null.
+void check_output(const char* name, const void* data, int64_t count);
+void check_resources(const DeviceProperties& planned, std::size_t workspace_bytes, Named reference,
+                     const Resources& resources);
 
 }  // namespace scifuse
