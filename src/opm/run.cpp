@@ -1,5 +1,6 @@
 #include "opm/backward.h"
 #include "opm/layout.h"
+#include "runtime/checks.h"
 #include "runtime/cuda.h"
 #include "runtime/isa.h"
 
@@ -19,6 +20,8 @@ void run_where_it_lives(const AnyCall& call, const Args& args, const Resources& 
 
 void run(const Plan& plan, const Args& args, void* result, void* kept, const Resources& resources) {
   if (plan.shape.count() == 0) return;
+  check_resources(plan.device, plan.workspace_bytes, {"msa", args.msa}, resources);
+  check_output("result", result, plan.shape.count());
   Arena arena(resources.workspace);
   Call call = lay_out(arena, plan, args, kept);
   call.problem.result = result;
@@ -27,6 +30,7 @@ void run(const Plan& plan, const Args& args, void* result, void* kept, const Res
 
 void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
          const EachInput<void*>& gradients, const Resources& resources) {
+  check_resources(plan.forward.device, plan.workspace_bytes, {"msa", args.forward.msa}, resources);
   Arena arena(resources.workspace);
   BackwardCall call = lay_out(arena, plan, args);
   call.kept = kept;

@@ -91,11 +91,35 @@ void point_at(SeriesIo<Real>& io, const FilterOutputs& outputs, Keep keep) {
   io.all_log_totals = outputs.all_log_totals;
 }
 
+void check_outputs(const Plan& plan, const FilterOutputs& outputs, Keep keep, int64_t length) {
+  const int64_t filters = plan.batch.count(), P = plan.num_particles, D = plan.state_size;
+  check_output("outputs.particles", outputs.particles, filters * P * D);
+  check_output("outputs.log_weights", outputs.log_weights, filters * P);
+  check_output("outputs.log_total", outputs.log_total, filters);
+  check_output("outputs.log_likelihood", outputs.log_likelihood, filters);
+  check_output("outputs.failed_at", outputs.failed_at, filters);
+  if (keep < Keep::summaries) return;
+  const int64_t steps = filters * length;
+  check_output("outputs.terms", outputs.terms, steps);
+  check_output("outputs.ess", outputs.ess, steps);
+  check_output("outputs.mean", outputs.mean, steps * D);
+  check_output("outputs.variance", outputs.variance, steps * D);
+  if (keep < Keep::history) return;
+  check_output("outputs.all_particles", outputs.all_particles, steps * P * D);
+  check_output("outputs.all_log_weights", outputs.all_log_weights, steps * P);
+  check_output("outputs.all_ancestors", outputs.all_ancestors, steps * P);
+  check_output("outputs.all_log_totals", outputs.all_log_totals, steps);
+}
+
 }  // namespace
 
 void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
          const Resources& resources) {
   const Inputs inputs(args);
+  check_resources(plan.device, plan.workspace_bytes, inputs.named(kParticles), resources);
+  const int64_t particles = plan.batch.count() * plan.num_particles;
+  check_output("outputs.particles", outputs.particles, particles * plan.state_size);
+  check_output("outputs.log_weights", outputs.log_weights, particles);
   if (!plan.device.is_cuda()) check_covariances(inputs, args.random.time, 1);
   const Strides strides(plan, inputs);
   with_real(plan.dtype, [&]<class Real>() {
@@ -119,11 +143,15 @@ void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
 void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outputs,
          const Resources& resources) {
   const Inputs inputs(args);
+  const int64_t filters = plan.batch.count(),
+                samples = args.num_samples.value_or(plan.num_particles);
+  check_resources(plan.device, plan.workspace_bytes, inputs.named(kLogWeights), resources);
+  check_output("outputs.ancestors", outputs.ancestors, filters * samples);
   with_real(plan.dtype, [&]<class Real>() {
     Call<StepIo, Real> call{plan, job_of(args), args.log_weights.device, resources};
     describe(call, inputs, Strides(plan, inputs), args.random);
     call.io.resample = true;
-    call.io.resampling.num_slots = static_cast<int>(args.num_samples.value_or(plan.num_particles));
+    call.io.resampling.num_slots = static_cast<int>(samples);
     call.io.log_likelihood = outputs.log_total;
     call.io.ancestors = outputs.ancestors;
     hand_over(call);
@@ -137,6 +165,8 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
   if (begin < 0 || end < begin || end > length)
     fail<ValueError>("the range is [", begin, ", ", end, "); expected one within [0, ", length,
                      ")");
+  check_resources(plan.device, plan.workspace_bytes, inputs.named(kObservation), resources);
+  check_outputs(plan, outputs, args.keep, length);
   if (!plan.device.is_cuda() && begin == 0) check_covariances(inputs, args.random.time, length);
   const Strides strides(plan, inputs);
   with_real(plan.dtype, [&]<class Real>() {

@@ -110,6 +110,15 @@ void check_model(const CustomModelArgs& model, const Inputs& inputs, int64_t D, 
     check_rank(inputs.named(kInputs), inputs.array[kInputs].own_rank, "[..., T, U]");
     check_entries(inputs.named(kInputs), 1, "[..., U]");
   }
+  if (model.observation_size)
+    check_axes(inputs, kObservation, {*model.observation_size}, "O", " for this model");
+  if (model.input_size) {
+    if (inputs.has(kInputs) != (*model.input_size > 0)) {
+      fail<ValueError>("inputs ", inputs.has(kInputs) ? "is given, but the model reads none"
+                                                      : "is required, since the model reads them");
+    }
+    check_axes(inputs, kInputs, {*model.input_size}, "U", " for this model");
+  }
   check_input_rows(inputs, length);
   check_time(time, length);
 }
