@@ -3,10 +3,32 @@
 #include <map>
 #include <set>
 
+#include "runtime/checks.h"
+
 namespace scifuse::cuda {
 namespace {
 
-// This and the next ask CUDA once, since that takes microseconds.
+// This and the next two ask CUDA once, since that takes microseconds. A card may be running code
+// that the driver compiled from older PTX, in which await_previous_kernel() does nothing.
+bool has_hopper_code(const void* kernel, const Queue& queue) {
+  if (queue.properties.compute_capability < 90) return false;
+  thread_local std::map<std::pair<const void*, int>, int> versions;
+  int& version = versions[{kernel, queue.device.cuda_index}];
+  if (version == 0) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+    // CUDA may not know it for a binary.
+    version =
+        attributes.ptxVersion > 0 ? attributes.ptxVersion : queue.properties.compute_capability;
+  }
+  // Plans for this card count on its clusters.
+  if (version < 90 && queue.properties.compute_capability == 90) {
+    fail<std::runtime_error>(queue.device, " is sm_90, but a kernel was compiled for sm_", version,
+                             "; add 90a to CMAKE_CUDA_ARCHITECTURES");
+  }
+  return version >= 90;
+}
+
 void allow_large_blocks(const void* kernel, const Queue& queue) {
   thread_local std::set<std::pair<const void*, int>> allowed;
   if (allowed.contains({kernel, queue.device.cuda_index})) return;
@@ -42,7 +64,7 @@ int blocks_that_fit(const void* kernel, const Queue& queue, const Grid& grid,
 
 void launch(const void* kernel, const Queue& queue, const Grid& grid,
             std::initializer_list<const void*> arguments) {
-  const bool hopper = queue.properties.compute_capability >= 90;
+  const bool hopper = has_hopper_code(kernel, queue);
   if (grid.shared_bytes > 32 * 1024 || grid.cluster > 8) allow_large_blocks(kernel, queue);
 
   std::array<cudaLaunchAttribute, 2> attributes{};
