@@ -14,5 +14,5 @@ install(FILES ${OPENBLAS_FILES} DESTINATION scifuse/lib)
 install(FILES ${OPENBLAS_LICENSE} DESTINATION scifuse/lib RENAME LICENSE.openblas)
 # Users' models are compiled against these.
 install(DIRECTORY include DESTINATION scifuse)
-install(DIRECTORY "${XSIMD_INCLUDE}/xsimd" DESTINATION scifuse/include)
+install(DIRECTORY "${XSIMD_SOURCE}/xsimd" DESTINATION scifuse/include)
 install(FILES ${XSIMD_LICENSE} DESTINATION scifuse/include/xsimd)

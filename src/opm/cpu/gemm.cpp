@@ -5,16 +5,31 @@
 #include "runtime/threads.h"
 #include "scifuse/runtime.h"
 
+// SciPy's build of OpenBLAS has a prefix on every name.
+#ifdef SCIFUSE_SCIPY_OPENBLAS
+#define SCIFUSE_BLAS(name) scipy_##name
+#else
+#define SCIFUSE_BLAS(name) name
+extern "C" void gotoblas_init();
+#endif
+
 namespace scifuse {
 
-std::string cpu_blas_name() { return std::string("OpenBLAS, ") + scipy_openblas_get_corename(); }
+std::string cpu_blas_name() {
+  return std::string("OpenBLAS, ") + SCIFUSE_BLAS(openblas_get_corename)();
+}
 
 namespace opm {
 namespace {
 
 // Our threads each run whole products, so that the bits do not depend on how many there are. This
 // copy of OpenBLAS is ours alone, and NumPy's keeps its threads.
-[[gnu::constructor]] void use_one_thread() { scipy_openblas_set_num_threads(1); }
+[[gnu::constructor]] void use_one_thread() {
+#ifndef SCIFUSE_SCIPY_OPENBLAS
+  gotoblas_init();  // linked statically, its own constructor would run after this one
+#endif
+  SCIFUSE_BLAS(openblas_set_num_threads)(1);
+}
 
 template <class T, auto Routine>
 void multiply(const Gemm& g) {
@@ -36,8 +51,8 @@ void multiply(const Gemm& g) {
 
 void cpu_gemm(const Gemm& gemm) {
   if (gemm.C.dtype == DType::float32)
-    return multiply_in_runs(gemm, 256, multiply<float, scipy_cblas_sgemm>);
-  multiply<double, scipy_cblas_dgemm>(gemm);
+    return multiply_in_runs(gemm, 256, multiply<float, SCIFUSE_BLAS(cblas_sgemm)>);
+  multiply<double, SCIFUSE_BLAS(cblas_dgemm)>(gemm);
 }
 
 void cpu_gemm_in_parallel(const Gemm& gemm, int threads) {
