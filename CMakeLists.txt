@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
-project(scifuse LANGUAGES CXX)
+file(STRINGS python/scifuse/__init__.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(scifuse VERSION ${version} LANGUAGES CXX)
 
 include(CheckLanguage)
 check_language(CUDA)
@@ -7,6 +9,7 @@ if(CMAKE_CUDA_COMPILER)
   set(nvcc_found ON)
 endif()
 option(SCIFUSE_CUDA "Build the GPU code" ${nvcc_found})
+option(SCIFUSE_PYTHON "Build the Python module" ${SKBUILD})
 option(SCIFUSE_TESTS "Build the C++ tests" OFF)
 
 if(SCIFUSE_CUDA)
@@ -25,14 +28,14 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(cmake/Dependencies.cmake)
+include(cmake/Flags.cmake)
 
 add_library(scifuse_flags INTERFACE)
 target_include_directories(scifuse_flags INTERFACE include src)
 target_include_directories(scifuse_flags SYSTEM INTERFACE "${XSIMD_INCLUDE}")
 target_compile_definitions(scifuse_flags INTERFACE SCIFUSE_WITH_CUDA=$<BOOL:${SCIFUSE_CUDA}>)
-# The filter's bits must not depend on which products the compiler chooses to fuse.
 target_compile_options(scifuse_flags INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off;-fno-math-errno>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;${SCIFUSE_CPU_FLAGS}>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
 add_library(scifuse STATIC
@@ -43,21 +46,12 @@ add_library(scifuse STATIC
   src/opm/layout.cpp src/opm/plan.cpp src/opm/run.cpp src/opm/validate.cpp src/opm/cpu/gemm.cpp)
 target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas)
 
-# Plainest first: where two objects define one inline function, the linker keeps the first.
-set(isas baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND isas avx2 avx512)
-  set(avx2_flags -mavx2 -mfma -mf16c)
-  set(avx512_flags ${avx2_flags} -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl
-      # GCC 12 warns about its own intrinsics.
-      $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
-endif()
-foreach(isa IN LISTS isas)
+foreach(isa IN LISTS SCIFUSE_ISAS)
   add_library(scifuse_${isa} OBJECT
     src/smc/cpu/step_isa.cpp src/smc/cpu/series_isa.cpp src/opm/cpu/run_isa.cpp
     src/opm/cpu/backward_isa.cpp)
   target_compile_definitions(scifuse_${isa} PRIVATE SCIFUSE_ISA=${isa})
-  target_compile_options(scifuse_${isa} PRIVATE ${${isa}_flags})
+  target_compile_options(scifuse_${isa} PRIVATE ${SCIFUSE_FLAGS_${isa}})
   target_link_libraries(scifuse_${isa} PRIVATE scifuse_flags)
   list(APPEND isa_objects $<TARGET_OBJECTS:scifuse_${isa}>)
 endforeach()
@@ -69,15 +63,19 @@ if(SCIFUSE_CUDA)
   set(opm_kernels cell_gradients derive finish fold pack pairs pairs_small project scale_gradient
     single_row sum_parts fused/float fused/half fused/project_tiles fused/quantise fused/survey)
   list(TRANSFORM opm_kernels REPLACE ".+" "src/opm/cuda/\\0.cu")
-  set_source_files_properties(${smc_kernels} PROPERTIES COMPILE_OPTIONS --fmad=false)
+  set_source_files_properties(${smc_kernels} PROPERTIES COMPILE_OPTIONS ${SCIFUSE_GPU_FLAGS})
   target_sources(scifuse PRIVATE ${smc_kernels} src/runtime/cuda.cpp src/runtime/launch.cpp
     src/runtime/nvrtc.cpp src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp
     ${opm_kernels})
-  target_include_directories(scifuse SYSTEM PRIVATE "${CUTLASS_ROOT}/source/include")
+  target_include_directories(scifuse SYSTEM PRIVATE "${CUTLASS_INCLUDE}")
   target_link_libraries(scifuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()
 
-include(cmake/Extension.cmake)
+include(cmake/Package.cmake)
+if(SCIFUSE_PYTHON)
+  set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME python)
+  include(cmake/Extension.cmake)
+endif()
 
 if(SCIFUSE_TESTS)
   enable_testing()

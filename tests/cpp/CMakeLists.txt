@@ -6,7 +6,29 @@ FetchContent_Declare(GTest
   FIND_PACKAGE_ARGS)
 FetchContent_MakeAvailable(GTest)
 
-add_executable(scifuse_tests test_custom_model.cpp test_plans.cpp test_simd.cpp)
+option(SCIFUSE_GPU_TESTS "Compile the tests' models for a GPU too" OFF)
+
+# Through the shared library, as a user's program.
+add_executable(scifuse_tests test_custom_model.cpp test_plans.cpp test_simd.cpp test_struct_model.cpp)
 target_include_directories(scifuse_tests PRIVATE "${PROJECT_SOURCE_DIR}/python")
-target_link_libraries(scifuse_tests PRIVATE scifuse openblas GTest::gtest_main)
+target_link_libraries(scifuse_tests PRIVATE scifuse::scifuse scifuse_flags GTest::gtest_main)
+if(SCIFUSE_GPU_TESTS)
+  set(on_gpu CUDA)
+  target_link_libraries(scifuse_tests PRIVATE CUDA::cudart_static)
+  target_compile_definitions(scifuse_tests PRIVATE WITH_CUDA)
+endif()
+foreach(model Draws Guided Wide)
+  scifuse_add_model(scifuse_tests models::${model} struct_models.h ${on_gpu})
+endforeach()
 add_test(NAME scifuse_tests COMMAND scifuse_tests)
+
+add_library(scifuse_speed MODULE EXCLUDE_FROM_ALL speed.cpp)
+if(SCIFUSE_CUDA)
+  set(on_gpu CUDA)
+endif()
+scifuse_add_model(scifuse_speed Volatility ../../examples/cpp/volatility.h ${on_gpu})
+
+# Never built here: it shows clang-tidy how to read the examples.
+add_library(scifuse_examples OBJECT EXCLUDE_FROM_ALL
+  ../../examples/cpp/filter.cpp ../../examples/cpp/pairs.cpp)
+target_link_libraries(scifuse_examples PRIVATE scifuse::model)
