@@ -4,9 +4,10 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include python src tests/cpp -type f -not -name '*.pyc')
-NATIVE := $(filter %.h %.cpp %.cuh %.cu,$(SOURCES))
+NATIVE := $(filter %.h %.cpp %.cuh %.cu,$(SOURCES) $(wildcard examples/cpp/*))
+AARCH64_TESTS ?= filter step resampling opm opm_gradients opm_options samplers model_functions
 
-.PHONY: demo test lint format
+.PHONY: demo test test-installed test-packages test-aarch64 speed-cpp lint format
 demo: .venv/scifuse .venv/group-demo
 	mkdir -p out
 	$(BIN)/python -m scifuse
@@ -17,6 +18,20 @@ demo: .venv/scifuse .venv/group-demo
 test: .venv/scifuse .venv/models
 	build/cmake/tests/cpp/scifuse_tests --gtest_brief=1
 	SCIFUSE_REQUIRE_MODELS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-installed: .venv/scifuse
+	.ci/examples build/cmake
+
+# These three are too slow for .ci/run.
+test-packages: .venv/group-package
+	.ci/packages
+
+test-aarch64: .venv/group-build
+	.ci/aarch64 $(AARCH64_TESTS:%=tests/test_%.py)
+
+speed-cpp: .venv/scifuse .venv/group-test
+	$(BIN)/cmake --build build/cmake --target scifuse_speed
+	$(BIN)/python tests/cpp/speed.py build/cmake/tests/cpp/libscifuse_speed.so
 
 lint: .venv/scifuse .venv/group-test .venv/group-lint
 	$(BIN)/ruff check

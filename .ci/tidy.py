@@ -48,9 +48,12 @@ def check(entry: dict[str, str]) -> bool:
 
 def main() -> None:
     entries = json.loads(pathlib.Path(sys.argv[1], "compile_commands.json").read_text())
-    ours = tuple(str(ROOT / folder) for folder in ("src", "python", "tests"))
+    ours = tuple(str(ROOT / folder) for folder in ("src", "python", "tests", "examples"))
+    # Of the sources that scifuse_add_model writes, these cover the headers.
+    models = ("_baseline.cpp", "Volatility.cu")
     # A file that is built for several instruction sets is checked once, for the last.
-    files = {entry["file"]: entry for entry in entries if entry["file"].startswith(ours)}
+    files = {entry["file"]: entry for entry in entries}
+    files = {name: files[name] for name in files if name.startswith(ours) or name.endswith(models)}
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(check, files.values()))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files pass")
