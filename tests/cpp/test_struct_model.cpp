@@ -105,6 +105,7 @@ TEST_P(StructModelTest, GuidedFilterIsUnbiased) {
   expect_exact<models::Guided>(30, 8192);
   expect_exact<models::Guided>(1000, 256);
   expect_exact<models::Guided>(8000, 16);
+  if (GetParam().device.is_cuda()) expect_exact<models::Guided>(2000, 2048);
 }
 
 TEST_P(StructModelTest, WideStateIsUnbiased) { expect_exact<models::Wide>(3000, 8); }

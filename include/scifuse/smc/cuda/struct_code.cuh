@@ -23,6 +23,11 @@ const void* struct_kernel(KernelKind kind, int width, int spread) {
   // A narrow state fits every card's shared memory.
   if constexpr (!shape_of<Held>().narrow())
     offer.template operator()<Traced<StructProgram<M>, 0>>();
+  // Only the compact kernel leaves a single component unpadded.
+  using Single = Traced<StructProgram<M>, 1>;
+  if constexpr (M::kStateSize == 1 && CompactShape::takes(shape_of<Single>())) {
+    if (width == 1) function = cuda::address_of(cuda::series_compact<Single>);
+  }
   if (!function) throw std::logic_error("a model lacks kernels of width " + std::to_string(width));
 
   // The library has its own copy of the CUDA runtime, which knows a kernel only by this handle.
