@@ -5,7 +5,10 @@ export PATH := $(BIN):$(PATH)
 
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include python src tests/cpp -type f -not -name '*.pyc')
 NATIVE := $(filter %.h %.cpp %.cuh %.cu,$(SOURCES) $(wildcard examples/cpp/*))
-AARCH64_TESTS ?= filter step resampling opm opm_gradients opm_options samplers model_functions
+# Arguments for pytest. Under qemu the whole suite would take hours.
+AARCH64_TESTS ?= $(patsubst %,tests/test_%.py,resampling step filter opm opm_gradients) -k 'by_hand \
+	or matches_float64 or published or bits_d or uneven or gradcheck or (any_size and not gradients) \
+	or float16_n or exactly or schemes'
 
 .PHONY: demo test test-installed test-packages test-aarch64 speed-cpp lint format
 demo: .venv/scifuse .venv/group-demo
@@ -27,7 +30,7 @@ test-packages: .venv/group-package
 	.ci/packages
 
 test-aarch64: .venv/group-build
-	.ci/aarch64 $(AARCH64_TESTS:%=tests/test_%.py)
+	.ci/aarch64 $(AARCH64_TESTS)
 
 speed-cpp: .venv/scifuse .venv/group-test
 	$(BIN)/cmake --build build/cmake --target scifuse_speed
