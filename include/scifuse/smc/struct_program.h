@@ -84,7 +84,7 @@ struct StructProgram {
       for (int k = 0; k < size; ++k)
         row[k] = present ? table.read<Real>(table.place<int64_t>(now.step, k)) : quiet_nan<Real>();
     };
-    shared.now.t = static_cast<double>(params.time + now.step);
+    shared.now.t = static_cast<double>(params.time_of(now.item) + now.step);
     read_row(params.array[0], M::kObservationSize, shared.now.y);
     read_row(params.array[1], StructTraits<M>::kInputSize, shared.now.u);
     if constexpr (kPrepares) {
