@@ -4,9 +4,13 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include python src tests/cpp -type f -not -name '*.pyc')
-NATIVE := $(filter %.h %.cpp %.cuh %.cu,$(SOURCES))
+NATIVE := $(filter %.h %.cpp %.cuh %.cu,$(SOURCES) $(wildcard examples/cpp/*))
+# Arguments for pytest. Under qemu the whole suite would take hours.
+AARCH64_TESTS ?= $(patsubst %,tests/test_%.py,resampling step filter opm opm_gradients) -k 'by_hand \
+	or matches_float64 or published or bits_d or uneven or gradcheck or (any_size and not gradients) \
+	or float16_n or exactly or schemes'
 
-.PHONY: demo test lint format
+.PHONY: demo test test-installed test-packages test-aarch64 speed-cpp lint format
 demo: .venv/scifuse .venv/group-demo
 	mkdir -p out
 	$(BIN)/python -m scifuse
@@ -17,6 +21,20 @@ demo: .venv/scifuse .venv/group-demo
 test: .venv/scifuse .venv/models
 	build/cmake/tests/cpp/scifuse_tests --gtest_brief=1
 	SCIFUSE_REQUIRE_MODELS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-installed: .venv/scifuse
+	.ci/examples build/cmake
+
+# These three are too slow for .ci/run.
+test-packages: .venv/group-package
+	.ci/packages
+
+test-aarch64: .venv/group-build
+	.ci/aarch64 $(AARCH64_TESTS)
+
+speed-cpp: .venv/scifuse .venv/group-test
+	$(BIN)/cmake --build build/cmake --target scifuse_speed
+	$(BIN)/python tests/cpp/speed.py build/cmake/tests/cpp/libscifuse_speed.so
 
 lint: .venv/scifuse .venv/group-test .venv/group-lint
 	$(BIN)/ruff check
