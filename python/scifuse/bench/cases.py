@@ -48,7 +48,7 @@ CASES: list[Case] = [
     *(ModelCase("cpu", model, 1, 1_048_576, 20, 15) for model in MODELS),
     *(GradientCase("cpu", model, 16, 1024, 1000) for model in GRADIENTS),
     *(GradientCase("cpu", model, 1, 262_144, 100) for model in GRADIENTS),
-    PmmhCase("cpu", 32, 20),
+    PmmhCase("cpu", 96, 20),
     OpmCase("cpu", "wall", (8, 32, 64, 64), 4, "float32", batch=2),
     OpmCase("cpu", "wall", (1, 256, 64, 128), 15, "float32"),
     OpmCase("cpu", "wall", (128, 256, 256, 128), 2, "float32"),

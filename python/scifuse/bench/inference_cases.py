@@ -107,7 +107,9 @@ class PmmhCase:
     device: str
     chains: int
     target: float
-    particles: int = 160  # the log-likelihood's standard deviation is then about 1
+    # Each side's best. With 128 the log-likelihood's standard deviation is 1.
+    particles: int = 128
+    their_particles: int = 256
 
     @property
     def name(self) -> str:
@@ -136,9 +138,9 @@ class PmmhCase:
         from scifuse.bench import with_particles
 
         centre = [math.log(value) for value in medians.values()]
-        sample = functools.partial(with_particles.pmmh, y, centre, 0.75, self.particles)
+        sample = functools.partial(with_particles.pmmh, y, centre, 0.75, self.their_particles)
         # Its chains are too slow to time whole. A second core would run a second one.
-        length, timed, cores = 2500, 50, 2
+        length, timed, cores = 4000, 50, 2
         rate = min(effective_size(own[None, 100:]) for own in sample(length)) / length
         baseline = Candidate(functools.partial(sample, timed), timed * rate * cores)
         return ours, {"particles, a chain on each of 2 cores": baseline}

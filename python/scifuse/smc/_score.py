@@ -23,7 +23,7 @@ from scifuse.smc._trace.values import Shape
 _TOGETHER = 16
 _MOST = 256
 _TRIAL_PARTICLES, _TRIAL_STEPS = 128, 16
-# Holding is given up if its scores have this many times the variance.
+# A way is given up if its scores have this many times the other's variance.
 _NOISIER = 16
 
 # when(filters, compute, otherwise) gives compute(), or may give `otherwise` if no filter is true.
@@ -84,8 +84,9 @@ class _Estimator:
 
         passed, held = trials.values()
         xp = library_of(held).xp
-        noisy = (held > _NOISIER * passed).any(-1) & ~(passed > _NOISIER * held).any(-1)
-        passes = xp.isfinite(passed).all(-1) & (noisy | ~xp.isfinite(held).all(-1))
+        can_pass = xp.isfinite(passed).all(-1) & ~(passed > _NOISIER * held).any(-1)
+        must_pass = can_pass & ~(held <= _NOISIER * passed).all(-1)
+        passes = can_pass & must_pass.any()  # so that most batches need only one run
         found = when(~passes, lambda: self._whole(True), held * math.nan)
         again = xp.isfinite(log_likelihood) & (passes | ~xp.isfinite(found).all(-1))
         return when(again, lambda: xp.where(again[..., None], self._whole(False), found), found)
