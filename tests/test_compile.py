@@ -1,5 +1,6 @@
 """The operators under torch.compile and the other tracers."""
 
+import jax  # noqa: F401 - once it is loaded, calls look for its arrays too
 import numpy as np
 import pytest
 import torch

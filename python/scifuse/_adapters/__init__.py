@@ -44,15 +44,18 @@ def first_jax_array(arrays: Iterable[Any]) -> Any:
     jax = sys.modules.get("jax")
     if jax is not None:
         for array in arrays:
-            if type(array) not in _NOT_JAX and isinstance(array, (jax.Array, Wide)):
+            # torch.compile refuses to ask jax.Array about a tensor.
+            if type(array) in _NOT_JAX or first_tensor((array,)) is not None:
+                continue
+            if isinstance(array, (jax.Array, Wide)):
                 return array
     return None
 
 
 def is_traced(value: Any) -> bool:
     """Whether it is a JAX array whose value is not yet known."""
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.core.Tracer)
+    is_jax = first_jax_array((value,)) is not None
+    return is_jax and isinstance(value, sys.modules["jax"].core.Tracer)
 
 
 def uncompiled(
