@@ -425,7 +425,8 @@ def test_every_rank_learns_of_a_mistake():
         ("key is 0 on rank 0, but 1 on rank 1", {"key": rank}),
         ("num_draws is 0 on rank 0", {"num_draws": rank}),
         ("start's iterations is 1 on", {"start": fit(num_warmup=0, num_draws=rank)}),
-        ("the log-likelihood of the model and observations", {"y": PANEL[rank]}),
+        ("the checksum of the observations", {"y": PANEL[rank]}),
+        ("the log-likelihood of the model and observations", {"ess_threshold": rank}),
     ):
         with pytest.raises(ValueError, match=f"^{message}"):
             fit(group=world, **options)
