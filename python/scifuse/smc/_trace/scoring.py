@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from scifuse.smc._trace.codegen import Method
-from scifuse.smc._trace.graph import Kind
+from scifuse.smc._trace.graph import Kind, reachable
 from scifuse.smc._trace.tangents import Differentiator, Seeds, Tangent, add
 from scifuse.smc._trace.ufuncs import number, unless_invalid
 from scifuse.smc._trace.values import Value, make
@@ -17,6 +17,10 @@ from scifuse.smc._trace.values import Value, make
 
 def _column(index: int) -> Value:
     return make("state", Kind.REAL, detail=index, varying=True)
+
+
+def _cost(*values: Any) -> int:
+    return sum(node.varying for node in reachable(*(number(value).node for value in values)))
 
 
 def with_scores(
@@ -53,7 +57,8 @@ def with_scores(
         weight: Any = None
         if method.log_weight is not None:
             weight, tangent = duals[method.log_weight]
-            score = add(score, tangent)
+            ways = (tangent, found[name].backwards(method.log_weight))
+            score = add(score, min(ways, key=lambda way: _cost(*writes.values(), *way.values())))
         totals = [
             score.get(k, 0.0) if name == "initial" else _column(first + k) + score.get(k, 0.0)
             for k in range(count)

@@ -4,13 +4,14 @@ A draw whose law depends on them stays as it is, and adds the derivative of its 
 method's score. The other draws pass derivatives on, which is right only where no value jumps.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from scifuse.smc._trace import anchors, partials
+from scifuse.smc._trace import adjoints, anchors, partials
 from scifuse.smc._trace.graph import DRAWS, REJECTING, Kind, Loop, Node, active, reachable
 from scifuse.smc._trace.loops import loop
 from scifuse.smc._trace.ufuncs import as_kind, call, number, where
@@ -50,11 +51,8 @@ def _keys(tangents: Iterable[Tangent]) -> list[int]:
     return sorted({k for tangent in tangents for k in tangent})
 
 
-def _chosen(condition: Any, yes: Dual, no: Dual) -> Tangent:
-    if no.value.known is not None and math.isnan(no.value.known):
-        return yes.tangent
-    keys = _keys((yes.tangent, no.tangent))
-    return {k: where(condition, yes.tangent.get(k, 0.0), no.tangent.get(k, 0.0)) for k in keys}
+def _chosen(condition: Any, yes: Tangent, no: Tangent) -> Tangent:
+    return {k: where(condition, yes.get(k, 0.0), no.get(k, 0.0)) for k in _keys((yes, no))}
 
 
 def _score_of_draw(valid: Any, slope: Any, trials_at_end: Any, tangent: Tangent) -> Tangent:
@@ -91,7 +89,16 @@ class Differentiator:
             if node.kind == Kind.REAL and (own or not self._continuous.isdisjoint(node.args)):
                 self._continuous.add(node)
         self.duals: dict[Node, Dual] = {}
+        self._pulls: dict[Node, adjoints.Pulls] = {}
         self.score = self._block(None, {})
+
+    def backwards(self, root: Node) -> Tangent:
+        """The tangent of `duals[root]`, in other operations."""
+        found: Tangent = {}
+        for leaf, adjoint in adjoints.of_leaves(root, self._pulls).items():
+            tangent = self._dual(leaf).tangent
+            found = add(found, {k: adjoints.product(adjoint, own) for k, own in tangent.items()})
+        return found
 
     def _dual(self, node: Node) -> Dual:
         return self.duals.get(node) or Dual(Value(node), {})
@@ -133,14 +140,24 @@ class Differentiator:
             rows = {k: [own.get(k, 0.0) for own in options] for k in _keys(options)}
             local = {k: make("local", Kind.REAL, *row) for k, row in rows.items()}
             return Dual(value, {k: make("pick", Kind.REAL, values[0], local[k]) for k in rows})
-        if name == "where":
-            return Dual(value, _chosen(values[0], args[1], args[2]))
         tangent: Tangent = {}
+        pulls: list[Any] = []
         infinite = any(own.known is not None and math.isinf(own.known) for own in values)
-        if _keys(arg.tangent for arg in args) and not (infinite and name == "*"):
+        if name == "where" and values[2].known is not None and math.isnan(values[2].known):
+            tangent, pulls = args[1].tangent, [None, lambda adjoint: adjoint]
+        elif name == "where":
+            test = values[0]
+            tangent = _chosen(test, args[1].tangent, args[2].tangent)
+            pulls = [None, lambda own: where(test, own, 0.0), lambda own: where(test, 0.0, own)]
+        elif _keys(arg.tangent for arg in args) and not (infinite and name == "*"):
             finite = name in ("+", "-", "*", "fma", "same")
             for arg, slope in zip(args, partials.of_operation(name, value, *values), strict=True):
                 tangent = add(tangent, arg.tangent, slope, finite)
+                pulls.append(functools.partial(adjoints.product, slope))
+        # What all particles share is taken forwards, once a step.
+        if tangent and node.varying and node not in self._anchors:
+            edges = zip(node.args, args, pulls, strict=False)
+            self._pulls[node] = [(source, pull) for source, arg, pull in edges if arg.tangent]
         return Dual(value, tangent)
 
     def _read(self, node: Node, args: list[Dual]) -> Tangent:
