@@ -53,8 +53,8 @@ def run(program):
 def test_a_hundred_thousand_calls_need_no_more_memory():
     growth = run("""
 calls.append(lambda: refused(ValueError, lambda: series(built_in, num_particles=0)))
-for turn in range(17_000):
-    if turn == 300:
+for turn in range(22_000):
+    if turn == 5000:  # once the interpreter has filled its free lists
         before = pages(1)
     for call in calls:
         call()
