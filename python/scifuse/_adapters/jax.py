@@ -44,3 +44,8 @@ def key_halves(key: Any) -> Any:
         raise ValueError(f"key has shape {key.shape}; expected one key, or jax.vmap over several")
     words = jax.random.key_data(key) if typed else key
     return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+
+
+def setting(name: str) -> Any:
+    """In force here, such as "enable_x64"."""
+    return getattr(jax.config, f"jax_{name}")
