@@ -62,6 +62,9 @@ Tensor tensor_of(const char* name, const DLTensor& view, nb::handle array) {
   Shape shape;
   shape.rank = view.ndim;
   std::copy_n(view.shape, view.ndim, shape.size.begin());
+  if (!view.data && shape.count() > 0)
+    fail<ValueError>(name,
+                     " has no memory; expected an array that holds its values, such as a clone");
   Tensor tensor = Tensor::contiguous(
       static_cast<const char*>(view.data) + view.byte_offset, dtype_of(name, view.dtype, array),
       shape, {kind == nb::device::cuda::value ? view.device.device_id : -1});

@@ -81,7 +81,7 @@ def is_transformed() -> bool:
 
 
 def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether no tracer, transform or subclass needs to see the operator."""
+    """Whether no tracer, transform, subclass or lazy sign needs the dispatcher."""
     if torch.compiler.is_compiling():
         return False
     if forward_ad._current_level >= 0 and any(
@@ -94,12 +94,18 @@ def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
+        and True not in [t is not None and t.is_neg() for t in tensors]
     )
 
 
 def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
     """The dispatcher takes longer than the smallest kernels."""
     return is_unwatched(tensors) and not needs_gradient(tensors)
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    """One whose memory holds its values. Autograd makes zeros and signs that are only flags."""
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
 
 
 def autocast_type(like: Tensor) -> torch.dtype | None:

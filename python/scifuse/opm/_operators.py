@@ -110,7 +110,7 @@ def _gradients(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | Non
     needs = ctx.needs_input_grad
     if gradient is None:
         return (None,) * len(needs)
-    tensors = [gradient, *ctx.saved_tensors]
+    tensors = [adapter.resolved(gradient), *ctx.saved_tensors]
     wanted = [needs[0], *needs[2:10]]
     if ctx.gather and any(wanted):
         # DTensor's collectives would cut the graph, and the second derivatives be zero silently.

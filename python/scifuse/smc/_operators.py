@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from scifuse import _core
 from scifuse._adapters.torch import (
@@ -13,6 +14,7 @@ from scifuse._adapters.torch import (
     host,
     is_unwatched,
     needs_gradient,
+    resolved,
     save_shapes,
 )
 from scifuse.smc import _gradients
@@ -149,6 +151,8 @@ def _run_traced(core: Any, groups: tuple[Any, ...], *others: Any) -> Any:
     flat = (x for group in groups for x in (group if isinstance(group, tuple) else (group,)))
     tensors = [x for x in flat if isinstance(x, Tensor)]
     if not is_unwatched(tensors):
+        if True in [x.is_neg() for x in tensors]:
+            return _run_traced(core, tree_map_only(Tensor, resolved, groups), *others)
         raise NotImplementedError(
             "an @smc.model needs plain tensors, outside torch.func, torch.export and torch.jit; "
             "for a batch, give its parameters or observations leading axes"
