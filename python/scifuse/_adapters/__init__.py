@@ -29,25 +29,30 @@ class Wide(NamedTuple):
         return self
 
 
+def loaded(module: str, name: str) -> Any:
+    """None until someone has imported the module, or while another thread is still doing so."""
+    return getattr(sys.modules.get(module), name, None)
+
+
 def first_tensor(arrays: Iterable[Any]) -> Any:
     """The first torch tensor among `arrays`, or None."""
-    torch = sys.modules.get("torch")
-    if torch is not None:
+    kind = loaded("torch", "Tensor")
+    if kind is not None:
         for array in arrays:
-            if isinstance(array, torch.Tensor):
+            if isinstance(array, kind):
                 return array
     return None
 
 
 def first_jax_array(arrays: Iterable[Any]) -> Any:
     """The first JAX array among `arrays`, traced or not, or None."""
-    jax = sys.modules.get("jax")
-    if jax is not None:
+    kind = loaded("jax", "Array")
+    if kind is not None:
         for array in arrays:
             # torch.compile refuses to ask jax.Array about a tensor.
             if type(array) in _NOT_JAX or first_tensor((array,)) is not None:
                 continue
-            if isinstance(array, (jax.Array, Wide)):
+            if isinstance(array, (kind, Wide)):
                 return array
     return None
 

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import re
-import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scifuse import _core
+from scifuse._adapters import loaded
 
 xp = np
 take_along = np.take_along_axis
@@ -23,8 +23,8 @@ def astype(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
 
 def _from_objects(array: NDArray[Any]) -> NDArray[Any]:
     """What NumPy makes of a table with mixed columns, or of a list with gaps."""
-    pandas = sys.modules.get("pandas")
-    gaps = np.equal(array, np.array(None)) if pandas is None else pandas.isna(array)
+    isna = loaded("pandas", "isna")
+    gaps = np.equal(array, np.array(None)) if isna is None else isna(array)
     if any(isinstance(item, str | bytes) for item in array.flat):
         raise TypeError("it holds text")
     return np.where(gaps, np.nan, array).astype(float)

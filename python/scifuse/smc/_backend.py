@@ -1,7 +1,6 @@
 """Where a call runs and in which type. This is NumPy's; see `_torch.py` and `_jax.py`."""
 
 import functools
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -66,9 +65,9 @@ class Backend:
 
 def on_torch() -> Any:
     """The module for tensors, which imports torch."""
-    if "scifuse.smc._torch" not in sys.modules:
-        import scifuse.smc._torch  # noqa: F401
-    return sys.modules["scifuse.smc._torch"]
+    import scifuse.smc._torch as module
+
+    return module
 
 
 def choose(
