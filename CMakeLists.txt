@@ -47,7 +47,7 @@ add_library(scifuse STATIC
   src/smc/run.cpp src/smc/validate.cpp
   src/opm/backward.cpp src/opm/backward_plan.cpp src/opm/paths.cpp src/opm/setup.cpp
   src/opm/layout.cpp src/opm/plan.cpp src/opm/run.cpp src/opm/validate.cpp src/opm/cpu/gemm.cpp)
-target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas)
+target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas ${CMAKE_DL_LIBS})
 
 foreach(isa IN LISTS SCIFUSE_ISAS)
   add_library(scifuse_${isa} OBJECT
@@ -71,7 +71,7 @@ if(SCIFUSE_CUDA)
     src/runtime/nvrtc.cpp src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp
     ${opm_kernels})
   target_include_directories(scifuse SYSTEM PRIVATE "${CUTLASS_INCLUDE}")
-  target_link_libraries(scifuse PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_link_libraries(scifuse PRIVATE CUDA::cudart_static)
 endif()
 
 include(cmake/Package.cmake)

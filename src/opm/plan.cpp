@@ -15,6 +15,8 @@ constexpr int64_t kGpuBlockColumns = 1024, kCpuBlockColumns = 128;
 constexpr int kLeastInt8Depth = 384, kMostInt8Depth = 1 << 17;
 // A CPU thread is worth waking for about this many multiply-adds.
 constexpr double kWorkPerThread = 1e6;
+// OpenBLAS has buffers for only twice as many callers at once.
+constexpr int kMostThreads = 64;
 
 // Of at most `most` rows, the number that leaves the fewest of a GPU's multiprocessors idle, for a
 // library whose tiles are 128 x 256.
@@ -90,8 +92,8 @@ Plan plan(const Args& args, const DeviceProperties& device, std::optional<Path> 
   const double cells = static_cast<double>(items) * p.depth * p.side[0].count;
   const double work = p.hidden * (static_cast<double>(pairs) * (p.depth * 32.0 + p.pair_channels) +
                                   cells * p.channels);
-  plan.device.threads =
-      static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, device.threads));
+  plan.device.threads = static_cast<int>(
+      std::clamp<double>(work / kWorkPerThread, 1, smaller(device.threads, kMostThreads)));
   plan.block = choose_block(plan, p, items);
   plan.int8 = args.allow_int8 && plan.path == Path::fused && p.padded_hidden == kHidden &&
               (p.depth >= kLeastInt8Depth || prefer == Path::fused) && p.depth <= kMostInt8Depth;

@@ -2,6 +2,7 @@
 #include "opm/layout.h"
 #include "runtime/checks.h"
 #include "runtime/cuda.h"
+#include "runtime/float_mode.h"
 #include "runtime/isa.h"
 
 namespace scifuse::opm {
@@ -10,6 +11,7 @@ namespace {
 template <class AnyCall>
 void run_where_it_lives(const AnyCall& call, const Args& args, const Resources& resources) {
   if (!args.msa.device.is_cuda()) {
+    const DefaultFloatMode mode;
     with_isa(call.plan.device.isa, [&]<Isa kIsa>() { run_on_cpu<kIsa>(call); });
   } else if constexpr (kWithCuda) {
     run_on_cuda(call, args.msa.device, resources.stream);

@@ -1,6 +1,7 @@
 // A pool of our own, because OpenMP's does not survive fork and would clash with PyTorch's.
 #include "runtime/threads.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 
@@ -12,6 +13,9 @@
 #include <cstdlib>
 #include <mutex>
 #include <thread>
+#include <vector>
+
+#include "runtime/float_mode.h"
 
 namespace scifuse {
 namespace {
@@ -40,13 +44,31 @@ bool spin_until(Condition done) {
   return false;
 }
 
+// With OMP_PROC_BIND, OpenMP pins the main thread to one core, and keeps the rest as its places.
+// Empty if the machine has more cores than the set can hold.
+cpu_set_t usable_cores() {
+  cpu_set_t cores{};
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return cores;
+  const auto places = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_num_places"));
+  const auto size = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_get_place_num_procs"));
+  const auto read =
+      reinterpret_cast<void (*)(int, int*)>(dlsym(RTLD_DEFAULT, "omp_get_place_proc_ids"));
+  for (int place = 0; places && size && read && place < places(); ++place) {
+    std::vector<int> own(size(place));
+    read(place, own.data());
+    for (const int core : own) CPU_SET(core, &cores);
+  }
+  return cores;
+}
+
 class Pool {
  public:
   // Returns false if another call has the pool.
   bool try_run(int64_t tasks, int threads, TaskFunction function, const void* context) {
     const std::unique_lock owner(owner_, std::try_to_lock);
     if (!owner) return false;
-    for (; started_ < threads; ++started_) std::thread(&Pool::serve, this, started_).detach();
+    for (; started_ < threads; ++started_)
+      std::thread(&Pool::serve, this, started_, usable_cores()).detach();
 
     function_ = function;
     context_ = context;
@@ -106,7 +128,9 @@ class Pool {
     std::condition_variable wake_;
   };
 
-  [[noreturn]] void serve(int thread) {
+  [[noreturn]] void serve(int thread, const cpu_set_t& cores) {
+    sched_setaffinity(0, sizeof cores, &cores);
+    const DefaultFloatMode mode;
     for (;;) {
       if (!workers_[thread].accept()) continue;
       work(thread);
@@ -151,9 +175,8 @@ int default_thread_count() {
       const long asked = text ? std::strtol(text, nullptr, 10) : 0;
       if (asked > 0) return static_cast<int>(std::min<long>(asked, kMaxThreads));
     }
-    cpu_set_t cores;
-    if (sched_getaffinity(0, sizeof cores, &cores) != 0) return kMaxThreads;
-    return std::min(CPU_COUNT(&cores), kMaxThreads);
+    const cpu_set_t cores = usable_cores();
+    return CPU_COUNT(&cores) > 0 ? std::min(CPU_COUNT(&cores), kMaxThreads) : kMaxThreads;
   }();
   return count;
 }

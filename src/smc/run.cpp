@@ -1,5 +1,6 @@
 // Describes a call to the kernels or the CPU loops, and hands it over.
 #include "runtime/cuda.h"
+#include "runtime/float_mode.h"
 #include "runtime/isa.h"
 #include "smc/call.h"
 #include "smc/model_params.h"
@@ -35,6 +36,7 @@ template <class CallType>
 void hand_over(const CallType& call) {
   if (call.plan.batch.count() == 0) return;
   if (!call.device.is_cuda()) {
+    const DefaultFloatMode mode;
     with_isa(call.plan.device.isa, [&]<Isa kIsa>() { run_on_cpu<kIsa>(call); });
   } else if constexpr (kWithCuda) {
     const scifuse::cuda::DeviceGuard guard(call.device);

@@ -22,8 +22,8 @@ std::string cpu_blas_name() {
 namespace opm {
 namespace {
 
-// Our threads each run whole products, so that the bits do not depend on how many there are. This
-// copy of OpenBLAS is ours alone, and NumPy's keeps its threads.
+// Our threads each run whole products, so that the bits do not depend on how many there are. NumPy
+// and SciPy have their own copies of OpenBLAS, which keep their threads.
 [[gnu::constructor]] void use_one_thread() {
 #ifndef SCIFUSE_SCIPY_OPENBLAS
   gotoblas_init();  // linked statically, its own constructor would run after this one
