@@ -18,6 +18,10 @@
 #include "opm/cuda/fused/loader.cuh"
 #include "opm/cuda/kernels.h"
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#error "Hopper needs 90a-real in CMAKE_CUDA_ARCHITECTURES, in place of 90, native or all"
+#endif
+
 namespace scifuse::opm::fused {
 
 // A consumer is a Consumer<F> with a method run().
