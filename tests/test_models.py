@@ -245,6 +245,36 @@ def test_same_bits_on_every_path_and_in_pieces(device, name, count):
             np.testing.assert_array_equal(s.particles, history.particles[:, t])
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(12, "float32"), (9, "float64")])
+def test_rows_of_twelve_stay_whole(smc_device, size, dtype):
+    """Each component is the level times a power of two, and so rounds alike."""
+    powers = 2.0 ** np.arange(size)
+
+    @smc.model
+    class Doublings(Level):
+        def initial(self, rng):
+            return super().initial(rng) * powers
+
+        def transition(self, x, t, rng):
+            return x + rng.normal(0, self.noise) * powers
+
+        def log_likelihood(self, y, x, t):
+            return super().log_likelihood(y, x[-1] / powers[-1], t)
+
+    model, options = Doublings(), {"key": 2, "device": smc_device}
+    many = 16 if smc_device == "cpu" else 150
+    for count, filters in ((100, 150), (1000, 16), (2500, many), (17_000, 3)):
+        r = smc.filter(
+            model, NILE[:28], num_particles=count, replicates=filters, dtype=dtype, **options
+        )
+        s = smc.step(model, r.particles, r.log_weights, NILE[28], t=28, **options)
+        for rows in (r.particles, r.mean, s.particles):
+            np.testing.assert_array_equal(rows, rows[..., :1] * powers)
+        # The Kalman filter's means.
+        assert r.mean[:, 27, 0].mean() == pytest.approx(1133.12, abs=3)
+        assert s.particles[..., 0].mean() == pytest.approx(1037.22, abs=5)
+
+
 class Tracked(NamedTuple):
     clock: float
     previous: float

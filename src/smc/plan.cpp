@@ -22,6 +22,12 @@ double operations(const Plan& plan, const Job& job) {
   return (plan.num_particles + 64.0) * each * (plan.dtype == DType::float64 ? 3 : 1);
 }
 
+// A slice of a card may lack the multiprocessors for the largest, or for any.
+int largest_cluster(const DeviceProperties& device) {
+  if (device.compute_capability != 90 || device.multiprocessors < 32) return 1;
+  return device.multiprocessors < 100 ? 8 : kMaxClusterTiles;
+}
+
 template <class Real>
 class Planner {
  public:
@@ -36,7 +42,8 @@ class Planner {
 
   void run() {
     plan_.state_size = job_.state_size;
-    plan_.model_width = planned_width(job_.state_size, job_.custom && !plan_.device.is_cuda());
+    plan_.model_width =
+        planned_width(job_.state_size, job_.custom != nullptr, plan_.device.is_cuda());
     if (plan_.device.is_cuda()) {
       choose_for_cuda();
     } else {
@@ -71,9 +78,9 @@ class Planner {
 
   void choose_for_cuda() {
     if (job_.observation_size > kMaxResidentObservation || !fits(kStep)) plan_.model_width = 0;
-    const int most_tiles = plan_.device.compute_capability == 90 ? kMaxClusterTiles : 1;
+
     const bool resident = plan_.model_width > 0 && job_.scheme == Scheme::systematic &&
-                          prefer_ != Path::tiled && tiles_ <= most_tiles &&
+                          prefer_ != Path::tiled && tiles_ <= largest_cluster(plan_.device) &&
                           (!job_.series || fits(kResidentSeries));
     plan_.path = resident ? Path::resident : Path::tiled;
   }

@@ -70,6 +70,13 @@ TEST(StepPlan, OtherCardsHaveNoClustersAndLessSharedMemory) {
   EXPECT_EQ(step(kAmpere, 16, 1024, 16, DType::float64).model_width, 0);
 }
 
+TEST(StepPlan, ASliceOfACardHasSmallerClusters) {
+  DeviceProperties slice = kHopper;
+  slice.multiprocessors = 60;
+  EXPECT_EQ(step(slice, 16, 8192, 4).path, smc::Path::resident);
+  EXPECT_EQ(step(slice, 16, 8193, 4).path, smc::Path::tiled);
+}
+
 TEST(SeriesPlan, MemoryDoesNotGrowWithLength) {
   const std::size_t bytes = series(kHopper, 1, 1 << 22, 10).workspace_bytes;
   EXPECT_EQ(series(kHopper, 1, 1 << 22, 1'000'000).workspace_bytes, bytes);

@@ -58,6 +58,7 @@ void with_functions(const Call<IoType, Real>& call, const Body& body) {
   const auto* custom = static_cast<const Functions<Real>*>(
       call.job.custom ? call.job.custom->code->on_cpu(call.plan.device.isa, width) : nullptr);
   if (width == 1) return body.template operator()<1>(*custom);
+  if (width == 12) return body.template operator()<12>(*custom);
   with_model<Real>(width, [&]<class M>() {
     body.template operator()<M::kWidth>(custom ? *custom : kFunctions<Arch, M>);
   });
