@@ -8,7 +8,6 @@ import jax
 from scifuse import _core
 from scifuse._adapters import first_jax_array, xla
 from scifuse._adapters import jax as adapter
-from scifuse._adapters import jax as jax_adapter
 from scifuse._adapters import numpy as numpy_adapter
 from scifuse._adapters.xla import Call, Operand, Operator, Role, Scratch
 from scifuse.opm._options import INPUTS, Options, check_keep_bytes, check_writable
@@ -96,7 +95,7 @@ def outer_product_mean(
     check_keep_bytes(keep_bytes)
     *inputs, residual = _operands(values)
     convention, norm_eps, count_eps, int8 = options
-    tf32 = jax_adapter.setting("default_matmul_precision") not in _PRECISE
+    tf32 = adapter.setting("default_matmul_precision") not in _PRECISE
     settings = (convention, norm_eps, count_eps, None, tf32, int8, _core.preferred_opm_path())
     arguments = (tuple(inputs), settings, residual, False, None, None, None)
     (result,) = _forward.results(*arguments)

@@ -15,7 +15,6 @@ import numpy as np
 from scifuse import _core
 from scifuse._adapters import Wide
 from scifuse._adapters import jax as adapter
-from scifuse._adapters import jax as jax_adapter
 from scifuse._adapters import numpy as numpy_adapter
 from scifuse._adapters.xla import Operand, Role
 from scifuse.smc import _jax_operators as operators
@@ -103,7 +102,7 @@ class JaxBackend(Backend):
         model = tuple(
             _rows(x, random[1], length) if varying >> k & 1 else x for k, x in enumerate(model)
         )
-        narrow = not jax_adapter.setting("enable_x64")
+        narrow = not adapter.setting("enable_x64")
         exact = tuple(k for k in _CARRIED if narrow and results[k].dtype == np.float64)
         arguments = (data, model, start, _streams(key, random), _in_table(random), *fixed)
         found = operators.filter(results[2].shape, *arguments, None, *choices, None, exact=exact)
