@@ -254,6 +254,45 @@ def test_every_functions_derivative(device):
     np.testing.assert_allclose(found, exact, rtol=1e-6)
 
 
+def branches(x, a, b, c, d):
+    """Where a maximum is 0, its root has an infinite slope."""
+    root = np.sqrt(np.maximum(x, 0)) * a + np.maximum(x, -1) ** 2 * b
+    smooth = np.tanh(x * c) / (1 + np.exp(x * d)) + np.log1p((x - a) ** 2 / b**2)
+    return smooth + np.sqrt(np.maximum(x * d, 0)) + np.sqrt(np.maximum(x, 0) * np.exp(c)) * root
+
+
+@smc.model
+class Branching:
+    a: float
+    b: float
+    c: float
+    d: float
+
+    def initial(self):
+        return self.a * self.b + self.c * self.d
+
+    def transition(self, x):
+        return x * self.a - self.d
+
+    def log_likelihood(self, x):
+        return branches(x, self.a, self.b, self.c, self.d)
+
+
+def test_several_parameters_through_a_states_branches(device):
+    """The likelihood's derivatives are then taken backwards."""
+
+    def exact(a, b, c, d):
+        x = a * b + c * d
+        return branches(x, a, b, c, d) + branches(x * a - d, a, b, c, d)
+
+    points, step = np.random.default_rng(0).normal(size=(4, 40)), 1e-6
+    given = leaves(device, **dict(zip("abcd", points, strict=True)))
+    found = gradients(smc.filter(Branching(**given), [0, 0], num_particles=2).log_likelihood, given)
+    for name, shift in zip("abcd", step * np.eye(4)[..., None], strict=True):
+        slope = (exact(*(points + shift)) - exact(*(points - shift))) / (2 * step)
+        np.testing.assert_allclose(found[name], slope, rtol=1e-6, atol=1e-7)
+
+
 def two_steps(move, weigh):
     @smc.model
     class TwoSteps:
