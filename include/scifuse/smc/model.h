@@ -46,11 +46,10 @@ template <class M>
 concept DrawsFreely = M::kDrawsFreely;
 
 // The kWidth that a plan asks for. It asks for 0 instead where a block's shared memory is short.
-// The built-in model has fewer widths, since the library holds the code of them all.
-SCIFUSE_INLINE constexpr int planned_width(int state_size, bool custom, bool cuda) {
+SCIFUSE_INLINE constexpr int planned_width(int state_size, bool custom_on_cpu) {
   if (state_size < 1 || state_size > 16) return 0;
-  if (custom && state_size > 8) return round_up(state_size, 4);
-  int width = custom && !cuda ? 1 : 2;
+  if (custom_on_cpu && state_size > 8) return round_up(state_size, 4);
+  int width = custom_on_cpu ? 1 : 2;
   while (width < state_size) width *= 2;
   return width;
 }
@@ -59,7 +58,7 @@ SCIFUSE_INLINE constexpr int planned_width(int state_size, bool custom, bool cud
 template <class Real>
 SCIFUSE_INLINE constexpr int lanes_for(int width) {
   if (width == 1 && sizeof(Real) == 4) return 8;
-  return width * sizeof(Real) > 48 ? 1 : sizeof(Real) == 4 && width > 0 && width <= 4 ? 4 : 2;
+  return width * sizeof(Real) > 32 ? 1 : sizeof(Real) == 4 && width > 0 && width <= 4 ? 4 : 2;
 }
 
 template <class M, class Team>

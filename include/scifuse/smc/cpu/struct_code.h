@@ -9,7 +9,7 @@ namespace scifuse::smc {
 template <class M, Isa>
 const void* struct_functions() {
   return &cpu::kFunctions<xsimd::best_arch,
-                          Traced<StructProgram<M>, planned_width(M::kStateSize, true, false)>>;
+                          Traced<StructProgram<M>, planned_width(M::kStateSize, true)>>;
 }
 
 // In place of cuda/struct_code.cuh's, for a model that is not compiled for a GPU.

@@ -102,9 +102,7 @@ struct SharedRows {
 
   // A warp starts to fill `count` rows from `first`, from dense and aligned ones.
   __device__ void stage(const Real* from, int first, int count) const {
-    // Each lane keeps its place in the row, so with 3 or 6 pieces the last eight are idle.
-    constexpr unsigned kPieces = Width / kVector, kStep = (kPieces % 3 == 0 ? 24 : 32) / kPieces;
-    if (kPieces % 3 == 0 && lane_index() >= kPieces * kStep) return;
+    constexpr unsigned kPieces = Width / kVector, kStep = 32 / kPieces;
     const unsigned d = lane_index() % kPieces * kVector, row = first + lane_index() / kPieces;
     SCIFUSE_UNROLL
     for (unsigned k = 0; k < count; k += kStep)

@@ -22,10 +22,10 @@ SCIFUSE_INLINE int placing_parts(int tiles, int threads) {
   return smaller(ceil_div(tiles, threads), 64);
 }
 
-// An odd number of 16-byte pieces keeps a warp's accesses to different rows in different banks.
+// The padding keeps a warp's 16-byte accesses to different rows in different banks.
 SCIFUSE_INLINE constexpr int shared_pitch(int width, int real_bytes) {
   const int vector = 16 / real_bytes;
-  return width > vector ? width | vector : width;
+  return width > vector ? width + vector : width;
 }
 
 // What a block's shape depends on in a model (model.h).
@@ -35,7 +35,7 @@ struct ModelShape {
   bool heavy;
 
   SCIFUSE_INLINE constexpr int bytes() const { return width * real_bytes; }
-  SCIFUSE_INLINE constexpr bool narrow() const { return width > 0 && bytes() <= 48; }
+  SCIFUSE_INLINE constexpr bool narrow() const { return width > 0 && bytes() <= 32; }
 
   // A light and narrow model gets twice the warps only where latency is all that counts. Each
   // particle's first four normals are then drawn ahead of their use.

@@ -18,7 +18,7 @@ const void* struct_kernel(KernelKind kind, int width, int spread) {
     function = kind < KernelKind::series_resident ? cuda::step_kernel_of<Compiled>(kind, spread)
                                                   : cuda::series_kernel_of<Compiled>(kind, spread);
   };
-  using Held = Traced<StructProgram<M>, planned_width(M::kStateSize, true, true)>;
+  using Held = Traced<StructProgram<M>, planned_width(M::kStateSize, false)>;
   offer.template operator()<Held>();
   // A narrow state fits every card's shared memory.
   if constexpr (!shape_of<Held>().narrow())
