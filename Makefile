@@ -10,7 +10,9 @@ AARCH64_TESTS ?= $(patsubst %,tests/test_%.py,resampling step filter opm opm_gra
 	or matches_float64 or published or bits_d or uneven or gradcheck or (any_size and not gradients) \
 	or float16_n or exactly or schemes'
 
-.PHONY: demo test test-installed test-packages test-aarch64 speed-cpp lint format
+SANITIZED_TESTS ?= -n auto $(wildcard $(patsubst %,tests/test_%*.py,resampling step filter opm models samplers process))
+
+.PHONY: demo test test-installed test-packages test-aarch64 test-sanitizers speed-cpp lint format
 demo: .venv/scifuse .venv/group-demo
 	mkdir -p out
 	$(BIN)/python -m scifuse
@@ -18,14 +20,20 @@ demo: .venv/scifuse .venv/group-demo
 	$(BIN)/python examples/alignment.py --plot out/alignment.png
 	$(BIN)/python examples/robot.py --plot out/robot.png
 
+# The workers share the cores, so torch's idle threads must not spin.
 test: .venv/scifuse .venv/models
 	build/cmake/tests/cpp/scifuse_tests --gtest_brief=1
-	SCIFUSE_REQUIRE_MODELS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	SCIFUSE_REQUIRE_MODELS=1 OMP_WAIT_POLICY=passive \
+		$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 test-installed: .venv/scifuse
 	.ci/examples build/cmake
 
-# These three are too slow for .ci/run.
+# These four are too slow for .ci/run.
+test-sanitizers: .venv/group-build .venv/group-test
+	.ci/sanitize address,undefined $(SANITIZED_TESTS)
+	.ci/sanitize thread $(SANITIZED_TESTS)
+
 test-packages: .venv/group-package
 	.ci/packages
 
