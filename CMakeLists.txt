@@ -1,11 +1,20 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 4.4)
 file(STRINGS python/scifuse/__init__.py version REGEX "^__version__")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
-project(scifuse VERSION ${version} LANGUAGES CXX)
+project(scifuse VERSION ${version} SPDX_LICENSE Apache-2.0 LANGUAGES CXX)
 
-include(CheckLanguage)
-check_language(CUDA)
-if(CMAKE_CUDA_COMPILER)
+# The cross compiler for the aarch64 tests is the distribution's, whatever its age.
+set(least_GNU 16)
+set(least_Clang 22)
+set(least "${least_${CMAKE_CXX_COMPILER_ID}}")
+if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS least AND NOT CMAKE_CROSSCOMPILING)
+  message(FATAL_ERROR "${CMAKE_CXX_COMPILER} is version ${CMAKE_CXX_COMPILER_VERSION}; "
+                      "set CXX to GCC ${least_GNU} or Clang ${least_Clang} or later")
+endif()
+
+# Not check_language(), which would drop the GPU code unnoticed if nvcc refuses the host's compiler.
+find_program(SCIFUSE_NVCC nvcc PATHS ENV CUDA_PATH PATH_SUFFIXES bin)
+if(SCIFUSE_NVCC OR CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
   set(nvcc_found ON)
 endif()
 if(SKBUILD)
@@ -23,7 +32,9 @@ endif()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+# The most that CUDA 13.0's nvcc and NVRTC take. It also binds every header that a kernel includes.
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)

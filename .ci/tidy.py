@@ -1,6 +1,7 @@
 """Runs clang-tidy on every C++ and CUDA source of a build, and so on the headers they include."""
 
 import concurrent.futures
+import functools
 import json
 import os
 import pathlib
@@ -14,16 +15,23 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 
 def flags_for(entry: dict[str, str]) -> list[str]:
     """Those of the compiler's arguments that clang needs."""
-    words, kept = iter(shlex.split(entry["command"])), ["-std=c++20"]
+    words, kept = iter(shlex.split(entry["command"])), []
     for word in words:
         if word == "--options-file":
             path = pathlib.Path(entry["directory"], next(words))
             kept += flags_for(entry | {"command": path.read_text()})
         elif word == "-isystem":
             kept += [word, next(words)]
-        elif word.startswith(("-I", "-D", "-m")):
+        elif word.startswith(("-I", "-D", "-m", "-std=")):
             kept.append(word)
     return kept
+
+
+@functools.cache
+def standard_library(compiler: str) -> pathlib.Path:
+    """The compiler's own, which may be newer than the one that clang would find."""
+    found = subprocess.check_output([compiler, "-print-libgcc-file-name"], text=True)
+    return pathlib.Path(found.strip()).parent
 
 
 def check(entry: dict[str, str]) -> bool:
@@ -38,6 +46,8 @@ def check(entry: dict[str, str]) -> bool:
             "-nocudalib",
         ]
         flags += [f"-isystem{toolkit}/include/cccl", "-Wno-unknown-cuda-version"]
+    else:
+        flags.append(f"--gcc-install-dir={standard_library(shlex.split(entry['command'])[0])}")
     done = subprocess.run(
         ["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True
     )

@@ -10,10 +10,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND SCIFUSE_ISAS avx2 avx512)
   set(SCIFUSE_FLAGS_avx2 -mavx2 -mfma -mf16c)
   set(SCIFUSE_FLAGS_avx512 ${SCIFUSE_FLAGS_avx2} -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl)
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    # GCC 12 warns about its own intrinsics.
-    list(APPEND SCIFUSE_FLAGS_avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
-  endif()
 elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   set(SCIFUSE_FLAGS_baseline -Wno-psabi)  # notes on how GCC 9 passed NEON arrays
 endif()

@@ -1,6 +1,8 @@
 # A project of its own, built against an installed scifuse.
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 4.4)
 project(scifuse_examples LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 enable_testing()
 
 find_package(scifuse 0.1 REQUIRED)

@@ -2,8 +2,8 @@
 // against a Kalman filter, and the other against a sum over a grid.
 #include <scifuse/smc.h>
 
-#include <cstdio>
 #include <numbers>
+#include <print>
 
 #include "array.h"
 #include "volatility.h"
@@ -75,8 +75,8 @@ double on_grid(const std::vector<float>& series, const Volatility& model) {
 }
 
 bool agree(const char* what, Device device, double found, double exact) {
-  std::printf("%s, %s: %.3f, and exactly %.3f\n", what, device.is_cuda() ? "GPU" : "CPU", found,
-              exact);
+  std::println("{}, {}: {:.3f}, and exactly {:.3f}", what, device.is_cuda() ? "GPU" : "CPU", found,
+               exact);
   return std::abs(found - exact) < 0.1;
 }
 
@@ -116,6 +116,6 @@ int main() try {
   for (const Device device : devices()) passed &= check(device, series);
   return passed ? 0 : 1;
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
+  std::println(stderr, "{}", error.what());
   return 2;
 }

@@ -1,8 +1,8 @@
 // AlphaFold's outer-product mean of a random alignment, checked against plain loops.
 #include <scifuse/opm.h>
 
-#include <cstdio>
 #include <numeric>
+#include <print>
 #include <random>
 
 #include "array.h"
@@ -99,8 +99,8 @@ bool check(Device device) {
     size += std::pow(exact[k], 2);
   }
   const double relative = std::sqrt(error / size);
-  std::printf("outer-product mean, %s: relative error %.1e\n", device.is_cuda() ? "GPU" : "CPU",
-              relative);
+  std::println("outer-product mean, {}: relative error {:.1e}", device.is_cuda() ? "GPU" : "CPU",
+               relative);
   return relative < 2e-6;
 }
 
@@ -111,6 +111,6 @@ int main() try {
   for (const Device device : devices()) passed &= check(device);
   return passed ? 0 : 1;
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
+  std::println(stderr, "{}", error.what());
   return 2;
 }

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <unordered_map>
+#include <utility>
 
 #include "runtime/checks.h"
 #include "runtime/cuda.h"
@@ -181,7 +182,7 @@ Host::Output Host::allocate(const Shape& shape, DType dtype) const {
   Shape strides = shape;
   strides.size = Tensor::contiguous(nullptr, dtype, shape).stride;
   nb::object array =
-      empty_(like_, to_tuple(shape), to_tuple(strides), names[static_cast<int>(dtype)]);
+      empty_(like_, to_tuple(shape), to_tuple(strides), names[std::to_underlying(dtype)]);
   const Tensor tensor = Viewer()("the result", array);
   void* data = const_cast<void*>(tensor.data);
   if (!tensor.device.is_cuda() && !rehearses_)

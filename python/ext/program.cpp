@@ -4,6 +4,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <utility>
+
 #include "runtime/checks.h"
 #include "runtime/cuda.h"
 #include "runtime/nvrtc.h"
@@ -67,12 +69,12 @@ const void* Program::remembered(const Variant& variant, Compile compile) {
 }
 
 const void* Program::on_cpu(Isa isa, int width) {
-  return remembered({0, static_cast<int>(isa), width, 0},
+  return remembered({0, std::to_underlying(isa), width, 0},
                     [&] { return PyLong_AsVoidPtr(compiler_.attr("on_cpu")(isa, width).ptr()); });
 }
 
 const void* Program::on_cuda(int compute_capability, smc::KernelKind kind, int width, int spread) {
-  return remembered({compute_capability, static_cast<int>(kind), width, spread}, [&] {
+  return remembered({compute_capability, std::to_underlying(kind), width, spread}, [&] {
     const auto binary =
         nb::cast<nb::bytes>(compiler_.attr("on_cuda")(compute_capability, kind, width, spread));
     const void* kernel = nullptr;

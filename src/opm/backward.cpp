@@ -38,7 +38,7 @@ class Backward {
 
  private:
   bool shallow() const { return call_.path == Path::shallow; }
-  bool needs(Side which) const { return call_.needs_side[static_cast<int>(which)]; }
+  bool needs(Side which) const { return call_.needs_side[std::to_underlying(which)]; }
 
   void multiply(Gemm gemm, bool accumulate = false) {
     gemm.tf32 |= call_.allow_tf32;
@@ -122,8 +122,8 @@ class Backward {
 
   // A side's gradient, laid out like `projected`.
   Matrix gradient_like(const Matrix& projected, Side which, int64_t offset = 0) const {
-    return Matrix{call_.side_gradient[static_cast<int>(which)], types_.accumulator, projected.pitch,
-                  projected.batch_stride}
+    return Matrix{call_.side_gradient[std::to_underlying(which)], types_.accumulator,
+                  projected.pitch, projected.batch_stride}
         .shifted(offset);
   }
 

@@ -1,5 +1,6 @@
 // Chooses the backward pass's method and blocks, and lays out its workspace.
 #include <bit>
+#include <utility>
 
 #include "opm/backward.h"
 #include "opm/validate.h"
@@ -74,7 +75,7 @@ void lay_out_sides(Arena& arena, BackwardCall& call) {
   Problem& p = call.problem;
   const bool shallow = call.path == Path::shallow;
   for (const Side which : {Side::a, Side::b}) {
-    const int side = static_cast<int>(which);
+    const int side = std::to_underlying(which);
     take_side(arena, call, which,
               which == Side::b
                   ? call.block.columns

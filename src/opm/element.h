@@ -17,7 +17,7 @@ using Float16 = __half;
 using BFloat16 = __nv_bfloat16;
 #else
 #if defined(__aarch64__) && !defined(__clang__)
-using Float16 = __fp16;  // there GCC 12 has _Float16 only in C
+using Float16 = __fp16;  // Debian 12's cross compiler has _Float16 only in C
 #else
 using Float16 = _Float16;
 #endif

@@ -4,6 +4,8 @@
 // [i, (h, k), j]. That is already a matrix for each i, so nothing is permuted before W is applied.
 #pragma once
 
+#include <utility>
+
 #include "opm/gemm.h"
 #include "opm/layout.h"
 
@@ -65,7 +67,7 @@ PairBlock with_counts(const Setup& setup, PairBlock block, Multiply multiply) {
 
 // A block's part of one side, with a row for each s.
 inline Matrix projection(const Setup& setup, const PairBlock& block, Side which) {
-  const Projected& side = setup.problem.side[static_cast<int>(which)];
+  const Projected& side = setup.problem.side[std::to_underlying(which)];
   const int first = which == Side::a ? block.first_row : block.first_column;
   return Matrix{side.values, setup.types.operand, side.depth_stride, side.item_stride}.shifted(
       side.offset(block.first_item, 0, first));

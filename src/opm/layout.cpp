@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "opm/layout.h"
 #include "opm/paths.h"
 
@@ -17,8 +19,8 @@ void lay_out_fused(Arena& arena, Call& call) {
     take_side(arena, call, which, which == Side::a ? kClusterRows : kTileColumns,
               int64_t{2} * planes);
     if (!call.plan.int8) continue;
-    call.fused.columns[static_cast<int>(which)] = arena.take<Quantisation>(
-        int64_t{p.items} * p.side[static_cast<int>(which)].padded * kHidden);
+    call.fused.columns[std::to_underlying(which)] = arena.take<Quantisation>(
+        int64_t{p.items} * p.side[std::to_underlying(which)].padded * kHidden);
   }
   call.fused.weight =
       arena.take<uint16_t>(round_up(p.pair_channels, kTileChannels) * outer * planes);
@@ -36,7 +38,7 @@ void lay_out_shallow(Arena& arena, Call& call) {
   const int64_t folded_cell = int64_t{p.padded_hidden} * p.padded_pair_channels * bytes;
   constexpr Order kDepthInside{Axis::item, Axis::group, Axis::residue, Axis::depth, Axis::hidden};
   for (const Side which : {Side::a, Side::b}) {
-    take_side(arena, call, which, p.side[static_cast<int>(which)].count, bytes);
+    take_side(arena, call, which, p.side[std::to_underlying(which)].count, bytes);
     arrange(p, which, plan.device.is_cuda() ? kHiddenLast : kDepthInside);
   }
   if (plan.device.is_cuda()) {

@@ -134,7 +134,7 @@ Setup set_up(Arena& arena, const Plan& plan, const Args& args, const Problem& si
 
 void take_side(Arena& arena, Setup& setup, Side which, int64_t group, int64_t element_bytes) {
   Problem& p = setup.problem;
-  Projected& side = p.side[static_cast<int>(which)];
+  Projected& side = p.side[std::to_underlying(which)];
   side.group = static_cast<int>(group);
   side.padded = round_up(side.count, side.group);
   const int64_t rows = int64_t{p.items} * p.padded_depth;
@@ -144,7 +144,7 @@ void take_side(Arena& arena, Setup& setup, Side which, int64_t group, int64_t el
 }
 
 void arrange(Problem& p, Side which, const Order& order) {
-  Projected& side = p.side[static_cast<int>(which)];
+  Projected& side = p.side[std::to_underlying(which)];
   const std::array strides{&side.item_stride, &side.depth_stride, &side.group_stride,
                            &side.residue_stride, &side.hidden_stride};
   const std::array sizes{p.items, p.padded_depth, side.padded / side.group, side.group,

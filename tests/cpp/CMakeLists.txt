@@ -2,7 +2,7 @@ include(FetchContent)
 set(INSTALL_GTEST OFF)
 set(BUILD_GMOCK OFF)
 FetchContent_Declare(GTest
-  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON
+  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.18.0 GIT_SHALLOW ON
   FIND_PACKAGE_ARGS)
 FetchContent_MakeAvailable(GTest)
 

@@ -143,7 +143,7 @@ class Traced {
  private:
   static constexpr int kSize = Program::kSize;
 
-  // Written out, so that the state can stay in registers. GCC 12 crashes on such a loop's pragma.
+  // Written out, so that the state can stay in registers at any size.
   template <int First, int End, class Visit>
   static SCIFUSE_INLINE void for_components(const Visit& visit) {
     if constexpr (End - First == 1) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "opm/cpu/rows.h"
 #include "opm/gemm.h"
@@ -32,7 +33,7 @@ void pack(const Setup& setup) {
 // Up to kCellsPerTask cells of one item, counted from `first_cell` over [live s, padded residue].
 template <class Arch, class Real>
 void project_cells(const Problem& p, Side which, int item, int64_t first_cell, Real* scratch) {
-  const int index = static_cast<int>(which), c = p.channels, H = p.hidden;
+  const int index = std::to_underlying(which), c = p.channels, H = p.hidden;
   const Projected& side = p.side[index];
   const int64_t cells = int64_t{p.live_part(item).depth} * side.padded;
   if (first_cell >= cells) return;

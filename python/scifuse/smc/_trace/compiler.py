@@ -15,7 +15,8 @@ from scifuse.smc._trace import cache
 
 INCLUDE = pathlib.Path(_core.__file__).parent / "include"
 
-# As in CMakeLists.txt, so that a filter's bits do not depend on which products are fused.
+# As in cmake/Flags.cmake, so that a filter's bits do not depend on which products are fused.
+# The same source goes to NVRTC, so it is C++20.
 _HOST_FLAGS = (
     "-std=c++20 -O2 -ffp-contract=off -fno-math-errno -fvisibility=hidden -fPIC -shared -w"
 )
@@ -58,8 +59,8 @@ def _host_version(command: tuple[str, ...]) -> str:
     except (OSError, subprocess.CalledProcessError):
         raise RuntimeError(
             f"a model that runs on the CPU needs a C++ compiler, and {shlex.join(command)!r} "
-            "cannot be run. Install GCC 12 or Clang 15 or later (`apt install g++`, or `conda "
-            "install cxx-compiler`), or set CXX to one"
+            "cannot be run. Install GCC 16 or Clang 22 or later (such as conda-forge's gxx), "
+            "or set CXX to one"
         ) from None
 
 
@@ -70,7 +71,7 @@ def _compile_on_host(command: list[str], source: str) -> bytes:
         done = subprocess.run(arguments, input=source, capture_output=True, text=True)
         if done.returncode != 0:
             raise RuntimeError(
-                f"{command[0]} could not compile the model. It needs GCC 12 or Clang 15 or later; "
+                f"{command[0]} could not compile the model. It needs GCC 16 or Clang 22 or later; "
                 f"set CXX to one.\n{done.stderr[:4000]}"
             )
         return library.read_bytes()
