@@ -42,8 +42,7 @@ class Planner {
 
   void run() {
     plan_.state_size = job_.state_size;
-    plan_.model_width =
-        planned_width(job_.state_size, job_.custom && !plan_.device.is_cuda());
+    plan_.model_width = planned_width(job_.state_size, job_.custom && !plan_.device.is_cuda());
     if (plan_.device.is_cuda()) {
       choose_for_cuda();
     } else {
