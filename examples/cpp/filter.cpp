@@ -2,6 +2,7 @@
 // against a Kalman filter, and the other against a sum over a grid.
 #include <scifuse/smc.h>
 
+#include <iostream>
 #include <numbers>
 #include <print>
 
@@ -116,6 +117,6 @@ int main() try {
   for (const Device device : devices()) passed &= check(device, series);
   return passed ? 0 : 1;
 } catch (const std::exception& error) {
-  std::println(stderr, "{}", error.what());
+  std::cerr << error.what() << '\n';
   return 2;
 }

@@ -1,6 +1,7 @@
 // AlphaFold's outer-product mean of a random alignment, checked against plain loops.
 #include <scifuse/opm.h>
 
+#include <iostream>
 #include <numeric>
 #include <print>
 #include <random>
@@ -111,6 +112,6 @@ int main() try {
   for (const Device device : devices()) passed &= check(device);
   return passed ? 0 : 1;
 } catch (const std::exception& error) {
-  std::println(stderr, "{}", error.what());
+  std::cerr << error.what() << '\n';
   return 2;
 }
