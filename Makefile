@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# Packages are installed without bytecode, so the first import must be able to keep it.
+unexport PYTHONDONTWRITEBYTECODE
 
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include python src tests/cpp -type f -not -name '*.pyc')
 NATIVE := $(filter %.h %.cpp %.cuh %.cu,$(SOURCES) $(wildcard examples/cpp/*))

@@ -1,6 +1,9 @@
 """Fixtures that run a test on every device, kernel path and instruction set that is present."""
 
 import os
+import pathlib
+import shlex
+import subprocess
 import tempfile
 
 import pytest
@@ -10,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from scifuse import paths
 from scifuse._adapters import torch as torch_adapter
 from scifuse.opm import _operators
+from scifuse.smc._trace import compiler
 
 # Compiled models go to a folder of this run, which its workers and subprocesses inherit.
 if "SCIFUSE_CACHE_DIR" not in os.environ:
@@ -28,6 +32,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Two thirds of compiling a model is reading xsimd, so a run with workers does that once."""
+    if not config.getoption("numprocesses", None):
+        return
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    header = pathlib.Path(folder.name, "vectors.h")
+    header.write_text("#include <xsimd/xsimd.hpp>\n")
+    command, flags = compiler.host_compiler(), compiler.host_flags(paths.instruction_sets()[-1])
+    # For another instruction set, GCC falls back on the header itself.
+    if "Free Software" in subprocess.check_output([*command, "--version"], text=True):
+        arguments = [f"-I{compiler.INCLUDE}", "-c", "-x", "c++-header", header]
+        subprocess.run([*command, *flags, *arguments], check=True)
+        os.environ["CXX"] = shlex.join([*command, "-include", str(header)])
 
 
 def _targets(operator, paths_of):
@@ -93,10 +113,3 @@ def served(monkeypatch):
     calls = []
     monkeypatch.setattr(_operators, "observers", [lambda: calls.append(None)])
     return calls
-
-
-@pytest.fixture
-def shared_bytecode(monkeypatch, tmp_path_factory):
-    """Without it, each process that a test starts could spend seconds compiling torch."""
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))

@@ -309,7 +309,6 @@ def test_moving_average(pair, served):
     assert len(served) == 6
 
 
-@pytest.mark.usefixtures("shared_bytecode")
 def test_checkpoints_load_without_scifuse(pair, tmp_path):
     original, patched = pair
     inputs, file = alignment(), tmp_path / "checkpoint.pt"

@@ -13,8 +13,6 @@ import pytest
 
 from protein_models import MODELS, load
 
-pytestmark = pytest.mark.usefixtures("shared_bytecode")
-
 RUN = [sys.executable, "-m", "scifuse", "run"]
 NONE_SERVED = "scifuse: warning: served no outer-product mean calls"
 PRELUDE = """

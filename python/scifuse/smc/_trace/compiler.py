@@ -42,6 +42,14 @@ _KERNELS = {
 }
 
 
+def host_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def host_flags(isa: str) -> list[str]:
+    return [*_HOST_FLAGS.split(), *_ISA_FLAGS[isa].split()]
+
+
 @functools.cache
 def _headers() -> str:
     digest = hashlib.sha256()
@@ -85,8 +93,8 @@ class Compiler:
 
     def on_cpu(self, isa: _core.Isa, width: int) -> int:
         """The address of its cpu::Functions."""
-        compiler = shlex.split(os.environ.get("CXX") or "c++")
-        command = [*compiler, *_HOST_FLAGS.split(), *_ISA_FLAGS[isa.name].split()]
+        compiler = host_compiler()
+        command = [*compiler, *host_flags(isa.name)]
         source = self.source + _HOST_ENTRY.format(model=self.model.format(width))
         system = [platform.machine(), *platform.libc_ver()]
         key = [source, _headers(), _host_version(tuple(compiler)), *command, *system]
