@@ -98,9 +98,15 @@ Path choose_path(const Plan& plan, const Args& args, int64_t items, std::optiona
     return fused <= general ? Path::fused : Path::general;
   }
   // Multiply-adds a pair.
-  const int64_t folded =
-      int64_t{p.depth} * (plan.device.is_cuda() ? kHidden : p.hidden) * p.pair_channels;
-  const int64_t plain = int64_t{p.hidden} * p.hidden * (p.depth + p.pair_channels);
+  double folded =
+      static_cast<double>(p.depth) * (plan.device.is_cuda() ? kHidden : p.hidden) * p.pair_channels;
+  if (!plan.device.is_cuda()) {
+    // Each row folds W, and the call first transposes it, which is slow.
+    const double columns = p.side[1].count,
+                 pairs = static_cast<double>(items) * p.side[0].count * columns;
+    folded += folded * p.hidden / columns + 32.0 * p.hidden * p.hidden * p.pair_channels / pairs;
+  }
+  const double plain = static_cast<double>(p.hidden) * p.hidden * (p.depth + p.pair_channels);
   return can_fold(plan, p) && p.depth <= kMostShallowDepth && folded < plain ? Path::shallow
                                                                              : Path::general;
 }

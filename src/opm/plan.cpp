@@ -67,7 +67,11 @@ Block choose_block(const Plan& plan, const Problem& p, int64_t items) {
   if (!cuda) {
     const int64_t pairs = kCpuBlockBytes / pair;
     const int64_t width = even_piece(columns, smaller(kCpuBlockColumns, pairs));
-    return {items_within(kCpuBlockBytes, 0), even_piece(rows, pairs / width), width};
+    // A short alignment is still cut for several threads, while its products stay tall enough.
+    const int64_t shared =
+        larger(ceil_div(rows * items * ceil_div(columns, width), 8), ceil_div(96, H));
+    return {items_within(kCpuBlockBytes, 0), even_piece(rows, smaller(pairs / width, shared)),
+            width};
   }
   const int64_t width =
       even_piece(columns, smaller(kGpuBlockColumns, kGpuBlockBytes / pair / 8), 8);
