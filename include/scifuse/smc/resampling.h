@@ -26,6 +26,11 @@ struct alignas(16) TileSlots {
   SCIFUSE_INLINE V position(const V& cumulative) const {
     return Math<V>::mul_add(cumulative, Math<V>::splat(slope), Math<V>::splat(origin));
   }
+
+  // Whether the particle of this cumulative weight lies wholly before `place`.
+  SCIFUSE_INLINE bool ends_by(double cumulative, double place) const {
+    return (cumulative != total) & (position(cumulative) <= place);
+  }
 };
 
 class Positions {
@@ -96,13 +101,17 @@ struct Weights {
 
   // The first particle that reaches past `position`.
   SCIFUSE_INLINE int search(double position) const {
-    const int tile = count_while(tiles(), [&](int k) { return slots[k + 1].origin <= position; });
+    const int tile = count_while(tiles(), [&](int k) { return ends_by(k, position); });
     const TileSlots own = slots[tile];
     const double* sum = cumulative + tile * kTile;
     return tile * kTile + count_while(smaller(kTile, num_particles - tile * kTile), [&](int k) {
-             const double weight = sum[stored_at(k)];
-             return (weight != own.total) & (own.position(weight) <= position);
+             return own.ends_by(sum[stored_at(k)], position);
            });
+  }
+
+  // For any tile but the last.
+  SCIFUSE_INLINE bool ends_by(int tile, double position) const {
+    return slots[tile + 1].origin <= position;
   }
 
  private:
@@ -155,12 +164,13 @@ struct Resampling {
       draws = slot >= residuals.copies.slots[weights.tiles() - 1].end;
       sampled = draws ? residuals.remainders : residuals.copies;
     }
-    double position = slot;
-    if (draws) {
-      const double u = draw(batch, item, stream, slot);
-      position = scheme == Scheme::stratified ? slot + u : num_slots * u;
-    }
-    return sampled.search(position);
+    return sampled.search(draws ? drawn_position(batch, item, stream, slot) : slot);
+  }
+
+  SCIFUSE_INLINE double drawn_position(const BatchShape& batch, uint32_t item, const Stream& stream,
+                                       int slot) const {
+    const double u = draw(batch, item, stream, slot);
+    return scheme == Scheme::stratified ? slot + u : num_slots * u;
   }
 
   // How many slots of stratified resampling lie before `position`.

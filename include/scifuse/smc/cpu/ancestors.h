@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "scifuse/smc/cpu/lanes.h"
 #include "scifuse/smc/io.h"
@@ -66,14 +67,43 @@ void find_systematic(const Weights& weights, int num_slots, int first, int count
   }
 }
 
+// Weights::search() for each position. They all take each step before the next, since one search
+// alone is a chain of loads.
+template <class Arch>
+void search_together(const Weights& weights, const double* position, int count, int32_t* found) {
+  const auto halve = [&](int size, auto holds) __attribute__((always_inline)) {
+    for (; size > 1; size -= size >> 1) {
+      const int half = size >> 1;
+      for (int k = 0; k < count; ++k)
+        found[k] += half & -int{holds(found[k] + half - 1, position[k])};
+    }
+  };
+  std::fill_n(found, count, 0);
+  halve(weights.tiles(), [&](int tile, double place) { return weights.ends_by(tile, place); });
+  for (int k = 0; k < count; ++k) found[k] *= kTile;
+  const unsigned last = weights.num_particles - 1;
+  halve(smaller(kTile, weights.num_particles), [&](unsigned particle, double place) {
+    return weights.slots[particle / kTile].ends_by(weights.cumulative[smaller(particle, last)],
+                                                   place);
+  });
+}
+
 template <class Arch, class Real>
 void find_ancestors(const Io<Real>& io, uint32_t item, const Stream& stream, const Weights& weights,
                     const Residuals& residuals, int first, int count, TileAncestors& ancestors) {
   const Resampling resampling = io.resampling;
   if (resampling.scheme == Scheme::systematic)
     return find_systematic<Arch>(weights, resampling.num_slots, first, count, ancestors);
-  for (int k = 0; k < count; ++k)
-    ancestors[k] = resampling.ancestor(io.batch, item, stream, weights, residuals, first + k);
+  const bool residual = resampling.scheme == Scheme::residual;
+  const int copies =
+      residual ? std::clamp(residuals.copies.slots[weights.tiles() - 1].end - first, 0, count) : 0;
+  double position[kTile];
+  std::iota(position, position + copies, first);
+  for (int k = copies; k < count; ++k)
+    position[k] = resampling.drawn_position(io.batch, item, stream, first + k);
+  if (residual) search_together<Arch>(residuals.copies, position, copies, ancestors);
+  search_together<Arch>(residual ? residuals.remainders : weights, position + copies,
+                        count - copies, ancestors + copies);
 }
 
 }  // namespace scifuse::smc::cpu
