@@ -252,3 +252,13 @@ def test_blocks_that_take_many_tiles_equal_blocks_that_take_one(cuda, own, filte
     few = max(100_000 // (count + 1000), 1)
     pieces = [run(slice(first, first + few)) for first in range(0, filters, few)]
     assert_same_bits(run(slice(0, filters)), map(torch.cat, zip(*pieces, strict=True)))
+
+
+@pytest.mark.parametrize("size", [3, 20])
+def test_filters_that_share_a_model_keep_their_own_gaps(smc_device, size):
+    x, log_w, y, *model = problem(smc_device, (12,), 9, size, 4, correlated=True)
+    y[torch.rand(y.shape) < 0.3] = torch.nan
+    whole = public_step(x, log_w, y, *model)
+    for k in range(len(y)):
+        alone = public_step(x[k], log_w[k], y[k], *model, first_filter=k)
+        assert_same_bits(alone, [output[k] for output in whole])

@@ -20,7 +20,6 @@
 namespace scifuse {
 namespace {
 
-constexpr int kMaxThreads = 256;
 // Longer keeps workers awake between the calls of a loop, but takes cores from other libraries.
 constexpr std::chrono::microseconds kSpinTime{200};
 

@@ -5,6 +5,8 @@
 
 namespace scifuse {
 
+inline constexpr int kMaxThreads = 256;
+
 // What SCIFUSE_NUM_THREADS or OMP_NUM_THREADS says, or else the cores this process may run on.
 int default_thread_count();
 

@@ -38,6 +38,27 @@ SCIFUSE_INLINE int choose_pivot(const SquareMatrix<Real>& m, const Real* deviati
   return pivot;
 }
 
+// Takes the outer product of row p from each row that `remains`.
+template <class Real, class Team, class Remains>
+SCIFUSE_INLINE void eliminate(const SquareMatrix<Real>& m, int p, Team team, Remains remains) {
+  const int n = m.size;
+  SCIFUSE_NO_UNROLL
+  for (int e = team.rank(); e < n * n; e += team.size()) {
+    const int row = e / n, column = e % n;
+    if (remains(row)) m(row, column) -= m(p, row) * m(p, column);
+  }
+}
+
+// One thread goes by rows, which vectorises and can skip the zeros.
+template <class Real, class Remains>
+SCIFUSE_INLINE void eliminate(const SquareMatrix<Real>& m, int p, SoloTeam, Remains remains) {
+  for (int row = 0; row < m.size; ++row) {
+    const Real factor = m(p, row);
+    if (factor == 0 || !remains(row)) continue;
+    for (int column = 0; column < m.size; ++column) m(row, column) -= factor * m(p, column);
+  }
+}
+
 // Overwrites `m` with F, where F' F = m, and returns whether `m` was a covariance. `deviation` is
 // scratch of m.size. eliminated(p) runs once row p of F is final; that row is zero at the variables
 // eliminated before it.
@@ -75,11 +96,7 @@ SCIFUSE_INLINE bool factorise(const SquareMatrix<Real>& m, Real* deviation, bool
       if (k == p) deviation[k] = kDone;
     }
     team.sync();
-    SCIFUSE_NO_UNROLL
-    for (int e = team.rank(); e < n * n; e += team.size()) {
-      const int row = e / n, column = e % n;
-      if (deviation[row] != kDone) m(row, column) -= m(p, row) * m(p, column);
-    }
+    eliminate(m, p, team, [&](int row) { return deviation[row] != kDone; });
     eliminated(p);
     team.sync();
   }

@@ -17,6 +17,7 @@ struct Round {
   int64_t places;
   int threads;
   bool on_calling_thread;
+  bool reused;  // an earlier round of this call has been in these places
 
   // Calls body(place, item).
   template <class Body>
@@ -73,21 +74,24 @@ void for_each_round(const Call<IoType, Real>& call, const Body& body) {
     const Workspace<Real> work = call.workspace();
     for (int64_t first = 0; first < filters; first += plan.filters_at_once) {
       body(Round<Real>{work, static_cast<uint32_t>(first),
-                       smaller(plan.filters_at_once, filters - first), plan.device.threads, true});
+                       smaller(plan.filters_at_once, filters - first), plan.device.threads, true,
+                       first > 0});
     }
     return;
   }
   // Tiny filters are claimed about a tile's worth at a time.
   const int64_t share = std::clamp<int64_t>(filters / (8 * plan.filters_at_once), 1,
                                             larger(kTile / (plan.num_particles + 64), 1));
-  parallel_for(ceil_div(filters, share), static_cast<int>(plan.filters_at_once),
-               [&](int64_t task, int thread) {
-                 const Workspace<Real> work = call.workspace(thread);
-                 for (int64_t item = task * share; item < smaller((task + 1) * share, filters);
-                      ++item) {
-                   body(Round<Real>{work, static_cast<uint32_t>(item), 1, 1, thread == 0});
-                 }
-               });
+  std::array<bool, kMaxThreads> reused{};
+  parallel_for(
+      ceil_div(filters, share), static_cast<int>(plan.filters_at_once),
+      [&](int64_t task, int thread) {
+        const Workspace<Real> work = call.workspace(thread);
+        for (int64_t item = task * share; item < smaller((task + 1) * share, filters); ++item) {
+          body(Round<Real>{work, static_cast<uint32_t>(item), 1, 1, thread == 0, reused[thread]});
+          if (!reused[thread]) reused[thread] = true;  // seldom written, as all read it
+        }
+      });
 }
 
 }  // namespace scifuse::smc::cpu

@@ -20,7 +20,8 @@ struct Step {
   void run() const {
     if (io.out_particles) {
       round.for_each_filter([&](uint32_t place, uint32_t item) {
-        model.prepare(params, io.batch, {item, 0, true}, scratch(place));
+        model.prepare(params, io.batch, {item, 0, !(io.shares_model && round.reused)},
+                      scratch(place));
       });
     }
     round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) {
