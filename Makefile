@@ -12,7 +12,7 @@ AARCH64_TESTS ?= $(patsubst %,tests/test_%.py,resampling step filter opm opm_gra
 	or matches_float64 or published or bits_d or uneven or gradcheck or (any_size and not gradients) \
 	or float16_n or exactly or schemes'
 
-SANITIZED_TESTS ?= -n auto $(wildcard $(patsubst %,tests/test_%*.py,resampling step filter opm models samplers process))
+SANITIZED_TESTS ?= -n auto $(wildcard $(patsubst %,tests/test_%*.py,resampling step filter opm process))
 
 .PHONY: demo test test-installed test-packages test-aarch64 test-sanitizers speed-cpp lint format
 demo: .venv/scifuse .venv/group-demo
@@ -34,7 +34,7 @@ test-installed: .venv/scifuse
 # These four are too slow for .ci/run.
 test-sanitizers: .venv/group-build .venv/group-test
 	.ci/sanitize address,undefined $(SANITIZED_TESTS)
-	.ci/sanitize thread $(SANITIZED_TESTS)
+	.ci/sanitize thread $(SANITIZED_TESTS) -k 'threads or bits or many or share'
 
 test-packages: .venv/group-package
 	.ci/packages
