@@ -2,7 +2,6 @@
 
 import os
 import pathlib
-import shlex
 import subprocess
 import tempfile
 
@@ -36,6 +35,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Two thirds of compiling a model is reading xsimd, so a run with workers does that once."""
+    if "SCIFUSE_TEST_HEADER" in os.environ:
+        compiler._HOST_FLAGS += f" -include {os.environ['SCIFUSE_TEST_HEADER']}"
     if not config.getoption("numprocesses", None):
         return
     folder = tempfile.TemporaryDirectory()
@@ -47,7 +48,7 @@ def pytest_configure(config):
     if "Free Software" in subprocess.check_output([*command, "--version"], text=True):
         arguments = [f"-I{compiler.INCLUDE}", "-c", "-x", "c++-header", header]
         subprocess.run([*command, *flags, *arguments], check=True)
-        os.environ["CXX"] = shlex.join([*command, "-include", str(header)])
+        os.environ["SCIFUSE_TEST_HEADER"] = str(header)
 
 
 def _targets(operator, paths_of):
