@@ -45,7 +45,7 @@ def pytest_configure(config):
     header.write_text("#include <xsimd/xsimd.hpp>\n")
     command, flags = compiler.host_compiler(), compiler.host_flags(paths.instruction_sets()[-1])
     # For another instruction set, GCC falls back on the header itself.
-    if "Free Software" in subprocess.check_output([*command, "--version"], text=True):
+    if "Free Software" in compiler._host_version(tuple(command)):
         arguments = [f"-I{compiler.INCLUDE}", "-c", "-x", "c++-header", header]
         subprocess.run([*command, *flags, *arguments], check=True)
         os.environ["SCIFUSE_TEST_HEADER"] = str(header)
