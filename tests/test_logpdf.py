@@ -253,3 +253,16 @@ def test_outside_a_model(device):
     assert logpdf.poisson(3, lam=0.5) == pytest.approx(exact[0, 1])
     on_device = logpdf.poisson(torch.tensor(y, device=device), lam)
     torch.testing.assert_close(on_device, torch.tensor(exact, device=device))
+
+
+def test_arrays_of_any_size_type_and_layout():
+    rng = np.random.default_rng(0)
+    y, lam = rng.integers(0, 9, (70_001, 2), np.int16).T, rng.random(70_001, np.float32)[::-1]
+    exact = stats.poisson.logpmf(y, lam.astype(float))
+    np.testing.assert_allclose(logpdf.poisson(y, lam), exact, rtol=1e-12)
+    assert logpdf.poisson(y[:0], lam).shape == (0, 70_001)
+    np.testing.assert_equal(
+        logpdf.poisson([1, None, 1, 0.5], [-1, -1, NAN, 1]), [NAN, 0, NAN, -INF]
+    )
+    with pytest.raises(ValueError, match=r"y \(2, 70001\), lam \(3,\)"):
+        logpdf.poisson(y, lam[:3])
