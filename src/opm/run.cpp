@@ -24,6 +24,8 @@ void run(const Plan& plan, const Args& args, void* result, void* kept, const Res
   if (plan.shape.count() == 0) return;
   check_resources(plan.device, plan.workspace_bytes, {"msa", args.msa}, resources);
   check_output("result", result, plan.shape.count());
+  check_aligned("result", result, plan.device);
+  check_aligned("kept", kept, plan.device);
   Arena arena(resources.workspace);
   Call call = lay_out(arena, plan, args, kept);
   call.problem.result = result;
@@ -33,6 +35,10 @@ void run(const Plan& plan, const Args& args, void* result, void* kept, const Res
 void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
          const EachInput<void*>& gradients, const Resources& resources) {
   check_resources(plan.forward.device, plan.workspace_bytes, {"msa", args.forward.msa}, resources);
+  check_aligned("kept", kept, plan.forward.device);
+  check_aligned("gradients.msa", gradients.msa, plan.forward.device);
+  for (const void* gradient : gradients.weights)
+    check_aligned("one of gradients.weights", gradient, plan.forward.device);
   Arena arena(resources.workspace);
   BackwardCall call = lay_out(arena, plan, args);
   call.kept = kept;

@@ -1,5 +1,7 @@
 #include "runtime/checks.h"
 
+#include "scifuse/portable.h"
+
 namespace scifuse {
 
 const char* name_of(DType type) {
@@ -61,6 +63,11 @@ void check_same_dtype(Named given, Named reference) {
 
 void check_output(const char* name, const void* data, int64_t count) {
   if (!data && count > 0) fail<ValueError>(name, " is null; expected room for ", count, " values");
+}
+
+void check_aligned(const char* name, const void* data, const DeviceProperties& planned) {
+  if (planned.is_cuda() && !is_aligned(data, 16))
+    fail<ValueError>(name, " is at ", data, "; expected an address that is a multiple of 16");
 }
 
 void check_resources(const DeviceProperties& planned, std::size_t workspace_bytes, Named reference,

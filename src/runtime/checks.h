@@ -36,6 +36,8 @@ void check_same_dtype(Named given, Named reference);
 
 // What run() checks, since the plan has not seen them. An empty array may be null.
 void check_output(const char* name, const void* data, int64_t count);
+// A GPU writes such arrays 16 bytes at a time, and a fault there would end its context.
+void check_aligned(const char* name, const void* data, const DeviceProperties& planned);
 void check_resources(const DeviceProperties& planned, std::size_t workspace_bytes, Named reference,
                      const Resources& resources);
 

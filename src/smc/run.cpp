@@ -93,10 +93,16 @@ void point_at(SeriesIo<Real>& io, const FilterOutputs& outputs, Keep keep) {
   io.all_log_totals = outputs.all_log_totals;
 }
 
+void check_particles(const Plan& plan, const void* particles, const void* log_weights) {
+  const int64_t count = plan.batch.count() * plan.num_particles;
+  check_output("outputs.particles", particles, count * plan.state_size);
+  check_output("outputs.log_weights", log_weights, count);
+  check_aligned("outputs.particles", particles, plan.device);
+}
+
 void check_outputs(const Plan& plan, const FilterOutputs& outputs, Keep keep, int64_t length) {
   const int64_t filters = plan.batch.count(), P = plan.num_particles, D = plan.state_size;
-  check_output("outputs.particles", outputs.particles, filters * P * D);
-  check_output("outputs.log_weights", outputs.log_weights, filters * P);
+  check_particles(plan, outputs.particles, outputs.log_weights);
   check_output("outputs.log_total", outputs.log_total, filters);
   check_output("outputs.log_likelihood", outputs.log_likelihood, filters);
   check_output("outputs.failed_at", outputs.failed_at, filters);
@@ -108,6 +114,7 @@ void check_outputs(const Plan& plan, const FilterOutputs& outputs, Keep keep, in
   check_output("outputs.variance", outputs.variance, steps * D);
   if (keep < Keep::history) return;
   check_output("outputs.all_particles", outputs.all_particles, steps * P * D);
+  check_aligned("outputs.all_particles", outputs.all_particles, plan.device);
   check_output("outputs.all_log_weights", outputs.all_log_weights, steps * P);
   check_output("outputs.all_ancestors", outputs.all_ancestors, steps * P);
   check_output("outputs.all_log_totals", outputs.all_log_totals, steps);
@@ -119,9 +126,7 @@ void run(const Plan& plan, const StepArgs& args, const StepOutputs& outputs,
          const Resources& resources) {
   const Inputs inputs(args);
   check_resources(plan.device, plan.workspace_bytes, inputs.named(kParticles), resources);
-  const int64_t particles = plan.batch.count() * plan.num_particles;
-  check_output("outputs.particles", outputs.particles, particles * plan.state_size);
-  check_output("outputs.log_weights", outputs.log_weights, particles);
+  check_particles(plan, outputs.particles, outputs.log_weights);
   if (!plan.device.is_cuda()) check_covariances(inputs, args.random.time, 1);
   const Strides strides(plan, inputs);
   with_real(plan.dtype, [&]<class Real>() {

@@ -89,6 +89,15 @@ TEST(SeriesPlan, OneLargeFilterFillsTheCard) {
   }
 }
 
+TEST(Outputs, OnAGpuAreRefusedUnlessAligned) {
+  alignas(16) std::array<float, 2> room{};
+  const smc::StepArgs args{model(4, DType::float32), array({8, 4}), array({8}), array({2})};
+  EXPECT_THROW(smc::run(smc::plan(args, kHopper), args, {&room[1], room.data()}, {}), ValueError);
+  const opm::Args msa = alignment(2, 4, DType::float32);
+  EXPECT_THROW(opm::run(opm::plan(msa, kHopper), msa, &room[1], nullptr, {room.data()}),
+               ValueError);
+}
+
 TEST(OpmPlan, PathFollowsDepthTypeAndCard) {
   EXPECT_EQ(outer(kHopper, 1, 768, DType::bfloat16).path, opm::Path::shallow);
   EXPECT_EQ(outer(kHopper, 128, 256, DType::bfloat16).path, opm::Path::fused);
