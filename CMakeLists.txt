@@ -62,8 +62,8 @@ target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE open
 
 foreach(isa IN LISTS SCIFUSE_ISAS)
   add_library(scifuse_${isa} OBJECT
-    src/smc/cpu/step_isa.cpp src/smc/cpu/series_isa.cpp src/opm/cpu/run_isa.cpp
-    src/opm/cpu/backward_isa.cpp)
+    src/smc/cpu/tile_code_isa.cpp src/smc/cpu/step_isa.cpp src/smc/cpu/series_isa.cpp
+    src/opm/cpu/run_isa.cpp src/opm/cpu/backward_isa.cpp)
   target_compile_definitions(scifuse_${isa} PRIVATE SCIFUSE_ISA=${isa})
   target_compile_options(scifuse_${isa} PRIVATE ${SCIFUSE_FLAGS_${isa}})
   target_link_libraries(scifuse_${isa} PRIVATE scifuse_flags)

@@ -136,6 +136,9 @@ struct Residuals {
     remainder = ::rint((slots - copies) * kWeightUnit);
   }
 
+  // The slots after these are drawn.
+  SCIFUSE_INLINE int copied_slots() const { return copies.slots[copies.tiles() - 1].end; }
+
   template <class Team>
   SCIFUSE_INLINE void place(int num_slots, int part = 0, int parts = 1) const {
     copies.place<Team>(0, 0, part, parts);
@@ -161,7 +164,7 @@ struct Resampling {
     Weights sampled = weights;
     bool draws = scheme != Scheme::systematic;
     if (scheme == Scheme::residual) {
-      draws = slot >= residuals.copies.slots[weights.tiles() - 1].end;
+      draws = slot >= residuals.copied_slots();
       sampled = draws ? residuals.remainders : residuals.copies;
     }
     return sampled.search(draws ? drawn_position(batch, item, stream, slot) : slot);

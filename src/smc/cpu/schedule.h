@@ -3,9 +3,8 @@
 
 #include "runtime/isa.h"
 #include "runtime/threads.h"
-#include "scifuse/smc/cpu/functions.h"
 #include "scifuse/smc/cpu/weigh.h"
-#include "smc/call.h"
+#include "smc/cpu/tile_code.h"
 
 namespace scifuse::smc::cpu {
 
@@ -49,19 +48,6 @@ void split_round(const Round<Real>& round, const Io<Real>& io, int set, const Wa
   });
   round.for_each_filter([&](uint32_t place, uint32_t) {
     if (wanted(place)) work.residuals(io, place).template place<SoloTeam>(io.resampling.num_slots);
-  });
-}
-
-// Calls body.template operator()<Width>(the model's functions).
-template <class Arch, template <class> class IoType, class Real, class Body>
-void with_functions(const Call<IoType, Real>& call, const Body& body) {
-  const int width = call.plan.model_width;
-  const auto* custom = static_cast<const Functions<Real>*>(
-      call.job.custom ? call.job.custom->code->on_cpu(call.plan.device.isa, width) : nullptr);
-  if (width == 1) return body.template operator()<1>(*custom);
-  if (width == 12) return body.template operator()<12>(*custom);
-  with_model<Real>(width, [&]<class M>() {
-    body.template operator()<M::kWidth>(custom ? *custom : kFunctions<Arch, M>);
   });
 }
 

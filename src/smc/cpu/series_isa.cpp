@@ -22,10 +22,10 @@ struct Interruption {
   }
 };
 
-template <int Width, class Real>
+template <class Real>
 struct Series {
   const SeriesIo<Real>& io;
-  const cpu::Functions<Real>& model;
+  const cpu::TileCode<Real>& model;
   const void* params;
   const Round<Real>& round;
   Interruption& interruption;
@@ -90,7 +90,7 @@ struct Series {
     const int64_t at = row * io.num_particles + first;
     const Rows<Real> states = states_after(place, item, step);
     if (step >= 0 || io.particles.data != particles)
-      states.template copy<Width>(first, count, particles + at * io.state_size, io.state_size);
+      model.copy(states, first, count, particles + at * io.state_size, io.state_size);
     std::copy_n(log_weights(place, first), count, weights + at);
   }
 
@@ -147,8 +147,8 @@ struct Series {
     weights.sums[tile] = weighed.sum;
     weights.sums[io.num_tiles + tile] = weighed.squares;
     if (!io.mean || step < 0) return;
-    cpu::sum_moments<CompiledArch, Width>(weighed.scale, own, states, count, io.state_size,
-                                          moments(place, 0) + tile, io.num_tiles);
+    model.sum_moments(weighed.scale, own, states, count, io.state_size, moments(place, 0) + tile,
+                      io.num_tiles);
   }
 
   void conclude(uint32_t place, uint32_t item) const {
@@ -177,13 +177,12 @@ struct Series {
 
 }  // namespace
 
-template <Isa, class Real>
+template <Isa kIsa, class Real>
 void run_on_cpu(const Call<SeriesIo, Real>& call) {
   Interruption interruption{call.resources.interrupted};
-  cpu::with_functions<CompiledArch>(call, [&]<int Width>(const cpu::Functions<Real>& model) {
-    cpu::for_each_round(call, [&](const Round<Real>& round) {
-      Series<Width, Real>{call.io, model, call.params, round, interruption}.run();
-    });
+  const auto model = cpu::tile_code<kIsa, Real>(call.job, call.plan.model_width);
+  cpu::for_each_round(call, [&](const Round<Real>& round) {
+    Series<Real>{call.io, model, call.params, round, interruption}.run();
   });
 }
 

@@ -9,10 +9,10 @@ namespace {
 using cpu::Round;
 using cpu::Rows;
 
-template <int Width, class Real>
+template <class Real>
 struct Step {
   const StepIo<Real>& io;
-  const cpu::Functions<Real>& model;
+  const cpu::TileCode<Real>& model;
   const void* params;
   const Round<Real>& round;
   const Workspace<Real>& work = round.work;
@@ -50,7 +50,7 @@ struct Step {
     const Rows<Real> predicted{work.states_at(place), work.state_pitch, 1, work.state_pitch,
                                ancestors};
     Real* to = io.out_particles + (int64_t{item} * io.num_particles + first) * io.state_size;
-    predicted.template copy<Width>(ancestors ? 0 : first, count, to, io.state_size);
+    model.copy(predicted, ancestors ? 0 : first, count, to, io.state_size);
   }
 
   void weigh(uint32_t place, uint32_t item, int tile) const {
@@ -106,12 +106,11 @@ struct Step {
 
 }  // namespace
 
-template <Isa, class Real>
+template <Isa kIsa, class Real>
 void run_on_cpu(const Call<StepIo, Real>& call) {
-  cpu::with_functions<CompiledArch>(call, [&]<int Width>(const cpu::Functions<Real>& model) {
-    cpu::for_each_round(call, [&](const Round<Real>& round) {
-      Step<Width, Real>{call.io, model, call.params, round}.run();
-    });
+  const auto model = cpu::tile_code<kIsa, Real>(call.job, call.plan.model_width);
+  cpu::for_each_round(call, [&](const Round<Real>& round) {
+    Step<Real>{call.io, model, call.params, round}.run();
   });
 }
 

@@ -95,13 +95,13 @@ void find_ancestors(const Io<Real>& io, uint32_t item, const Stream& stream, con
   if (resampling.scheme == Scheme::systematic)
     return find_systematic<Arch>(weights, resampling.num_slots, first, count, ancestors);
   const bool residual = resampling.scheme == Scheme::residual;
-  const int copies =
-      residual ? std::clamp(residuals.copies.slots[weights.tiles() - 1].end - first, 0, count) : 0;
+  const int copies = residual ? std::clamp(residuals.copied_slots() - first, 0, count) : 0;
   double position[kTile];
   std::iota(position, position + copies, first);
   for (int k = copies; k < count; ++k)
     position[k] = resampling.drawn_position(io.batch, item, stream, first + k);
-  if (residual) search_together<Arch>(residuals.copies, position, copies, ancestors);
+  if (copies > 0) search_together<Arch>(residuals.copies, position, copies, ancestors);
+  if (copies >= count) return;
   search_together<Arch>(residual ? residuals.remainders : weights, position + copies,
                         count - copies, ancestors + copies);
 }

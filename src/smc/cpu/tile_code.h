@@ -1,0 +1,21 @@
+// The CPU's functions that depend on the model or its width. The loops call each once a tile.
+#pragma once
+
+#include "scifuse/smc/cpu/functions.h"
+#include "smc/call.h"
+
+namespace scifuse::smc::cpu {
+
+template <class Real>
+struct TileCode : Functions<Real> {
+  // Rows::copy, and sum_moments of weigh.h.
+  void (*copy)(const Rows<Real>&, int first, int count, Real* to, int64_t size);
+  void (*sum_moments)(const TileScale<Real>&, const Real* log_weights, const Real* states,
+                      int count, int size, TileMoments*, int64_t pitch);
+};
+
+// It may compile a user's model, and throw.
+template <Isa, class Real>
+TileCode<Real> tile_code(const Job& job, int width);
+
+}  // namespace scifuse::smc::cpu
