@@ -6,6 +6,7 @@ It fails if their results differ, or if C++ takes over 10% longer.
 import argparse
 import ctypes
 import dataclasses
+import random
 import sys
 
 import torch
@@ -121,6 +122,19 @@ CASES = {
 }
 
 
+def drawn(count):
+    """Sizes on a logarithmic scale."""
+    rng = random.Random(0)
+
+    def sizes(*most):
+        return [round(own ** rng.random()) for own in most]
+
+    for _ in range(count):
+        yield step, *sizes(300, 20_000, 20, 8)
+        yield linear_series, *sizes(300, 20_000)
+        yield pairs, *sizes(500, 200), 64, 128, rng.random() < 0.5
+
+
 def views(tensors):
     """As an array of speed.cpp's View."""
     words = []
@@ -152,11 +166,14 @@ def main():
     parser.add_argument("library", help="speed.cpp, built")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seconds", type=float, default=1, help="for each side of a case")
+    parser.add_argument(
+        "--drawn", type=int, help="instead time that many random calls of each kind"
+    )
     options = parser.parse_args()
     library = ctypes.CDLL(options.library)
     torch.manual_seed(0)
     ratios = []
-    for make, *sizes in CASES[options.device]:
+    for make, *sizes in drawn(options.drawn) if options.drawn else CASES[options.device]:
         with torch.device(options.device):
             case, workspace = make(*sizes), torch.empty(2**31, dtype=torch.uint8)
         cpp, pytorch = measure(library, case, workspace, options.seconds)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from scifuse import __version__, paths
-from scifuse.bench import sweep
+from scifuse.bench import drawn, sweep
 from scifuse.bench.cases import CASES, Case
 from scifuse.bench.timing import microseconds
 
 
-def measure(case: Case, seconds: float) -> dict[str, Any]:
+def measure(case: Case | drawn.DrawnCase, seconds: float) -> dict[str, Any]:
     torch.manual_seed(0)
     torch.compiler.reset()
     ours, baselines = case.candidates()
@@ -25,7 +25,7 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
     return {
         "device": case.device,
         "case": case.name,
-        "floor_us": sweep.floor_microseconds(case) if isinstance(case, sweep.SweepCase) else None,
+        "floor_us": getattr(case, "floor", None),
         "baselines_us": {name: times[name] for name in baselines},
         "peak_mib": {
             name: candidate.peak_bytes / 2**20
@@ -48,6 +48,8 @@ def show(row: dict[str, Any]) -> None:
         return f"{row['peak_mib'][name]:>8.0f} MiB" if name in row["peak_mib"] else ""
 
     print(f"{row['device']}: {row['case']}")
+    if row["floor_us"]:
+        print(f"  {'floor':<32}{row['floor_us']:>11.1f} us")
     for name, time in row["baselines_us"].items():
         print(f"  {name:<32}{time:>11.1f} us{memory(name)}")
     for name, ours in row["ours"].items():
@@ -70,17 +72,22 @@ def main() -> None:
         metavar="PLOT",
         help="time the outer-product mean at random sizes instead, and plot it",
     )
+    parser.add_argument(
+        "--drawn",
+        type=int,
+        metavar="COUNT",
+        help="instead time that many random calls of each kind, from each array library",
+    )
     options = parser.parse_args()
     # JAX would otherwise take most of the card's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     present = ["cpu", *["cuda"] * (len(paths.devices()) > 1 and torch.cuda.is_available())]
     devices = [device for device in present if options.device in (None, device)]
-    cases = [
-        case
-        for case in (sweep.cases() if options.sweep else CASES)
-        if case.device in devices and options.only in case.name
-    ]
+    offered: Any = sweep.cases() if options.sweep else CASES
+    if options.drawn:
+        offered = [case for device in devices for case in drawn.cases(device, options.drawn)]
+    cases = [case for case in offered if case.device in devices and options.only in case.name]
     if not cases:
         parser.error(f"no case matches; the devices here are {', '.join(present)}")
     machine = {device: paths.describe(device) for device in devices}

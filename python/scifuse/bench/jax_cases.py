@@ -29,14 +29,15 @@ class _FromJax:
         raise NotImplementedError
 
 
-def _jitted(function: Callable[..., Any], *arguments: Any, repeats: int = 1) -> Candidate:
-    """On copies of the tensors among `arguments`."""
+def jitted(function: Callable[..., Any], *arguments: Any, repeats: int = 1) -> Candidate:
+    """On copies of the tensors among `arguments`, on their kind of device."""
     import jax
 
     def copied(x: Any) -> Any:
         if not torch.is_tensor(x):
             return x
-        return jax.numpy.asarray(x.detach().float().cpu().numpy()).astype(type_name(x.dtype))
+        device = jax.devices("gpu" if x.is_cuda else "cpu")[0]
+        return jax.device_put(x.detach().float().cpu().numpy(), device).astype(type_name(x.dtype))
 
     call = functools.partial(jax.jit(function), *jax.tree.map(copied, arguments))
     return Candidate(call, repeats, jax.block_until_ready)
@@ -85,11 +86,11 @@ class JaxFilterCase(_FromJax):
         mapped = jax.vmap(run, (0, None, *[0] * len(data)))
         keys = jax.random.split(key, self.filters)
         ours = {
-            "jit": _jitted(run, key, model, *data, repeats=repeats),
-            "vmap over keys": _jitted(mapped, keys, model, *data, repeats=repeats),
+            "jit": jitted(run, key, model, *data, repeats=repeats),
+            "vmap over keys": jitted(mapped, keys, model, *data, repeats=repeats),
         }
         if self.kind == "step":
-            ours["scan"] = _jitted(steps, key, model, *data, repeats=_LENGTH)
+            ours["scan"] = jitted(steps, key, model, *data, repeats=_LENGTH)
         return ours, {"from torch": Candidate(functools.partial(run, 1, model, *data), repeats)}
 
 
@@ -116,7 +117,7 @@ class JaxOpmCase(_FromJax):
         run = functools.partial(scifuse.outer_product_mean, convention="alphafold")
         if not self.training:
             plain = functools.partial(run, msa, mask, weights)
-            return {"jit": _jitted(run, msa, mask, weights)}, {"from torch": Candidate(plain)}
+            return {"jit": jitted(run, msa, mask, weights)}, {"from torch": Candidate(plain)}
 
         gradient = torch.randn(residues, residues, pair_channels, **like)
 
@@ -128,7 +129,7 @@ class JaxOpmCase(_FromJax):
             result, backward = jax.vjp(lambda x, w: run(x, mask, w), msa, weights)
             return result, backward(gradient)
 
-        ours = {"jit": _jitted(from_jax, msa, mask, weights, gradient)}
+        ours = {"jit": jitted(from_jax, msa, mask, weights, gradient)}
         return ours, {"from torch": Candidate(from_torch)}
 
 

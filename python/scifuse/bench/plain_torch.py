@@ -36,6 +36,15 @@ def step(
     return moved.gather(1, chosen), torch.full_like(log_w, -math.log(count))
 
 
+def resample(log_w: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
+    """The ancestors and the log-total of `[B, P]`."""
+    count = log_w.shape[-1]
+    u = torch.rand_like(log_w[:, :1] if scheme == "systematic" else log_w)
+    if scheme != "multinomial":
+        u = (u + torch.arange(count, device=u.device)) / count
+    return torch.searchsorted(log_w.softmax(-1).cumsum(-1), u), log_w.logsumexp(-1)
+
+
 def outer_product_mean(
     msa: Tensor, mask: Tensor, weights: tuple[Any, ...], divide_first: bool = True
 ) -> Tensor:

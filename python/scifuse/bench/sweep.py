@@ -1,6 +1,5 @@
 """The outer-product mean at sizes that nothing was tuned to, against the card's own limits."""
 
-import functools
 import itertools
 import math
 import pathlib
@@ -9,15 +8,18 @@ from typing import Any
 
 import torch
 
+from scifuse.bench import floors
 from scifuse.bench.opm_cases import OpmCase
-from scifuse.bench.timing import Candidate, microseconds
 
 DEPTHS, RESIDUES = (1, 16_384), (17, 4100)
 HIDDEN = 32
 
 
 class SweepCase(OpmCase):
-    """One that has a floor."""
+    @property
+    def floor(self) -> float:
+        S, N, c, c_z = self.shape
+        return floors.of_pairs(S, N, c, HIDDEN, c_z, self.device, torch.bfloat16)
 
 
 def cases(side: int = 5) -> list[SweepCase]:
@@ -36,35 +38,18 @@ def cases(side: int = 5) -> list[SweepCase]:
     ]
 
 
-@functools.cache
-def _rates() -> tuple[float, float]:
-    """Multiply-adds and bytes a microsecond, from a large product and a large copy."""
-    size = 8192
-    x, y = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
-    times = microseconds({"product": Candidate(lambda: x @ y), "copy": Candidate(x.clone)}, 0.5)
-    return size**3 / times["product"], 2 * x.nbytes / times["copy"]
-
-
-def floor_microseconds(case: OpmCase) -> float:
-    """The longer of moving the input and the result, and the cheaper order of the products."""
-    S, N, c, c_z = case.shape
-    products = min(N * N * HIDDEN**2 * (S + c_z), S * N * HIDDEN * c_z * (N + HIDDEN))
-    product_rate, byte_rate = _rates()
-    return max(products / product_rate, 2 * (S * N * c + N * N * c_z) / byte_rate)
-
-
 def plot(rows: list[dict[str, Any]], device: str, path: pathlib.Path) -> None:
     import matplotlib.pyplot as plt
 
-    floors = [row["floor_us"] for row in rows]
+    least = [row["floor_us"] for row in rows]
     theirs = [min(row["baselines_us"].values()) for row in rows]
     ours = [row["ours"]["module"]["us"] for row in rows]
     figure, axes = plt.subplots(figsize=(7, 4.8), layout="constrained")
-    axes.vlines(floors, ours, theirs, color="0.8", linewidth=1, zorder=1)
-    axes.loglog(floors, theirs, "x", color="tab:orange", label="torch.compile")
-    axes.loglog(floors, ours, "o", color="tab:blue", markersize=5, label="scifuse")
+    axes.vlines(least, ours, theirs, color="0.8", linewidth=1, zorder=1)
+    axes.loglog(least, theirs, "x", color="tab:orange", label="torch.compile")
+    axes.loglog(least, ours, "o", color="tab:blue", markersize=5, label="scifuse")
     axes.loglog(
-        [min(ours) / 2, max(floors)], [min(ours) / 2, max(floors)], "k", linewidth=1, label="floor"
+        [min(ours) / 2, max(least)], [min(ours) / 2, max(least)], "k", linewidth=1, label="floor"
     )
     axes.set(xlabel="floor (µs)", ylabel="time (µs)", title=f"Outer-product mean; {device}")
     axes.legend()
