@@ -208,6 +208,16 @@ def test_the_outer_product_is_kept_within_the_budget_and_used(device, residues, 
     assert kept()[1] is None
 
 
+def test_a_batch_that_both_inputs_broadcast_to(opm_device):
+    msa, _, weights = problem(opm_device, torch.float32, (2, 1, 65, 32, 8), 8, 8)
+    assert_accurate_gradients(msa, torch.rand(3, 65, 32).to(opm_device), weights, "boltz")
+
+
+def test_room_too_small_to_keep_the_outer_product_is_not_read(opm_device, monkeypatch):
+    monkeypatch.setattr("scifuse.opm._torch._room_to_keep", lambda *_: 64)
+    assert_accurate_gradients(*problem(opm_device, torch.float32, (65, 9, 8), 8, 8), "boltz")
+
+
 def test_settings_may_change_between_the_passes(opm_device):
     inputs = (*problem(opm_device, torch.float32, (70, 12, 16), 16, 8), "boltz")
     msa, *weights = leaves((inputs[0], *inputs[2]))

@@ -86,7 +86,7 @@ Call lay_out(Arena& arena, const Plan& plan, const Args& args, void* kept) {
                                  plan.path == Path::shallow && !plan.device.is_cuda()};
   Call call{
       set_up(arena, plan, args, sizes_of(plan, args, plan.path), plan.block.items, out_weight)};
-  call.kept = plan.kept_bytes > 0 ? kept : nullptr;
+  call.kept = kept;
   if (plan.path != Path::general) call.problem.term_type = types.accumulator;
   if (args.residual) call.problem.residual = args.residual->data;
   // A library's products on a GPU cannot take their sizes from the device.

@@ -1,5 +1,6 @@
 #include "opm/backward.h"
 #include "opm/layout.h"
+#include "opm/validate.h"
 #include "runtime/checks.h"
 #include "runtime/cuda.h"
 #include "runtime/float_mode.h"
@@ -18,6 +19,30 @@ void run_where_it_lives(const AnyCall& call, const Args& args, const Resources& 
   }
 }
 
+// A caller may offer room that the plan does not use.
+template <class Bytes>
+Bytes* checked(const Plan& plan, Bytes* kept) {
+  if (plan.kept_bytes == 0) return nullptr;
+  check_output("kept", kept, static_cast<int64_t>(plan.kept_bytes));
+  check_aligned("kept", kept, plan.device);
+  return kept;
+}
+
+void check_gradients(const BackwardPlan& plan, const BackwardArgs& args,
+                     const EachInput<void*>& gradients) {
+  const auto check = [&](const std::string& input, const void* gradient, const Shape& shape) {
+    const std::string name = "the gradient of " + input;
+    check_output(name.c_str(), gradient, shape.count());
+    check_aligned(name.c_str(), gradient, plan.forward.device);
+  };
+  if (args.wanted.msa) check("msa", gradients.msa, plan.msa_shape);
+  const auto weights = weights_of(args.forward);
+  for (std::size_t k = 0; k < weights.size(); ++k) {
+    if (args.wanted.weights[k] && weights[k].tensor)
+      check(weights[k].name, gradients.weights[k], weights[k].tensor->shape);
+  }
+}
+
 }  // namespace
 
 void run(const Plan& plan, const Args& args, void* result, void* kept, const Resources& resources) {
@@ -25,7 +50,7 @@ void run(const Plan& plan, const Args& args, void* result, void* kept, const Res
   check_resources(plan.device, plan.workspace_bytes, {"msa", args.msa}, resources);
   check_output("result", result, plan.shape.count());
   check_aligned("result", result, plan.device);
-  check_aligned("kept", kept, plan.device);
+  kept = checked(plan, kept);
   Arena arena(resources.workspace);
   Call call = lay_out(arena, plan, args, kept);
   call.problem.result = result;
@@ -35,13 +60,10 @@ void run(const Plan& plan, const Args& args, void* result, void* kept, const Res
 void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
          const EachInput<void*>& gradients, const Resources& resources) {
   check_resources(plan.forward.device, plan.workspace_bytes, {"msa", args.forward.msa}, resources);
-  check_aligned("kept", kept, plan.forward.device);
-  check_aligned("gradients.msa", gradients.msa, plan.forward.device);
-  for (const void* gradient : gradients.weights)
-    check_aligned("one of gradients.weights", gradient, plan.forward.device);
+  check_gradients(plan, args, gradients);
   Arena arena(resources.workspace);
   BackwardCall call = lay_out(arena, plan, args);
-  call.kept = kept;
+  call.kept = checked(plan.forward, kept);
   call.gradients = gradients;
   run_where_it_lives(call, args.forward, resources);
 }

@@ -84,12 +84,9 @@ void check_dense(Named given) {
 }  // namespace
 
 Convention convention_named(std::string_view name) {
-  static constexpr std::array<std::string_view, 5> kNames{"per_residue", "alphafold", "boltz",
-                                                          "esmfold", "rosettafold"};
-  const auto* found = std::ranges::find(kNames, name);
-  if (found != kNames.end()) return static_cast<Convention>(found - kNames.begin());
-  fail<ValueError>("convention is '", name,
-                   "'; expected per_residue, alphafold, boltz, esmfold or rosettafold");
+  return choice<Convention>(
+      "convention", name,
+      std::array{"per_residue", "alphafold", "boltz", "esmfold", "rosettafold"});
 }
 
 std::array<Batched, 3> batched_inputs(const Args& args, const Tensor* gradient) {

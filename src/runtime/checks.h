@@ -1,6 +1,7 @@
 // The checks that both operators make of their arguments.
 #pragma once
 
+#include <array>
 #include <sstream>
 #include <string_view>
 
@@ -17,6 +18,17 @@ template <class Error, class... Parts>
   std::ostringstream message;
   (message << ... << parts);
   throw Error(message.str());
+}
+
+// `names` are in the order of the enumerators.
+template <class Enum, std::size_t N>
+Enum choice(const char* what, std::string_view name, const std::array<const char*, N>& names) {
+  std::string all;
+  for (std::size_t k = 0; k < N; ++k) {
+    if (name == names[k]) return static_cast<Enum>(k);
+    all += std::string(k > 0 ? ", '" : "'") + names[k] + "'";
+  }
+  fail<ValueError>(what, " is '", name, "'; expected one of ", all);
 }
 
 struct Named {

@@ -181,16 +181,6 @@ int64_t check_particles(const Inputs& inputs) {
   return D;
 }
 
-template <class Enum, std::size_t N>
-Enum choice(const char* what, std::string_view name, const std::array<const char*, N>& names) {
-  std::string all;
-  for (std::size_t k = 0; k < N; ++k) {
-    if (name == names[k]) return static_cast<Enum>(k);
-    all += std::string(k > 0 ? ", '" : "'") + names[k] + "'";
-  }
-  fail<ValueError>(what, " is '", name, "'; expected one of ", all);
-}
-
 }  // namespace
 
 void check_real(Named given) {

@@ -98,6 +98,16 @@ TEST(Outputs, OnAGpuAreRefusedUnlessAligned) {
                ValueError);
 }
 
+TEST(Outputs, ThatThePlanNamesMustBeGiven) {
+  alignas(16) std::array<float, 1> room{};
+  opm::Args msa = alignment(100, 4, DType::float32);
+  const opm::BackwardArgs args{msa, array({4, 4, 128}), {.msa = true}};
+  EXPECT_THROW(opm::run(opm::plan(args, kHopper), args, nullptr, {}, {room.data()}), ValueError);
+  msa.keep_bytes = 1 << 30;
+  EXPECT_THROW(opm::run(opm::plan(msa, kHopper), msa, room.data(), nullptr, {room.data()}),
+               ValueError);
+}
+
 TEST(OpmPlan, PathFollowsDepthTypeAndCard) {
   EXPECT_EQ(outer(kHopper, 1, 768, DType::bfloat16).path, opm::Path::shallow);
   EXPECT_EQ(outer(kHopper, 128, 256, DType::bfloat16).path, opm::Path::fused);

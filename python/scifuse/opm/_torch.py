@@ -1,5 +1,6 @@
 """The outer-product mean on torch tensors."""
 
+import itertools
 import math
 from typing import Any
 
@@ -69,7 +70,8 @@ def _room_to_keep(
     # Only W's gradient needs it, a shallow one is cheap, and float16 cannot hold it.
     if not out_weight.requires_grad or depth <= 64 or (msa.is_cuda and dtype is torch.float16):
         return 0
-    items = max(math.prod(msa.shape[:-3]), 1 if mask is None else math.prod(mask.shape[:-2]))
+    batches = (msa.shape[:-3][::-1], () if mask is None else mask.shape[:-2][::-1])
+    items = math.prod([max(a, b) for a, b in itertools.zip_longest(*batches, fillvalue=1)])
     rows, columns = _operators.pair_shape(msa, *ranges)
     pairs = items * ((rows + 31) // 32 * 32) * ((columns + 7) // 8 * 8 + columns // 128)
     if msa.is_cuda:
