@@ -54,7 +54,7 @@ struct Args {
 
 enum class Path : unsigned char {
   shallow,  // the last weight is folded into one side first
-  fused,    // Hopper: one persistent kernel that keeps the outer product in shared memory
+  fused,    // Hopper: one persistent kernel that keeps the outer product in registers
   general,  // library products over blocks of pairs
 };
 

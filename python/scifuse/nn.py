@@ -108,6 +108,7 @@ class OuterProductMean(nn.Module):
     The options are those of `scifuse.outer_product_mean`, and are attributes too.
     """
 
+    # A module that 0.1.0 pickled lacks these.
     precision = "full"
     keep_bytes = KEEP_BYTES
 

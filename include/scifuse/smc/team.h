@@ -13,7 +13,7 @@ struct Scanned {
 };
 
 struct SoloTeam {
-  static constexpr bool kSmallSums = false;  // it never sums more tiles than it has members
+  static constexpr bool kSmallSums = false;  // whether it never has more tiles than members
 
   static SCIFUSE_INLINE int rank() { return 0; }
   static SCIFUSE_INLINE int size() { return 1; }

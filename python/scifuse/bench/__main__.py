@@ -54,7 +54,7 @@ def show(row: dict[str, Any]) -> None:
         print(f"  {name:<32}{time:>11.1f} us{memory(name)}")
     for name, ours in row["ours"].items():
         ratio, target = ours["ratio"], ours["target"]
-        verdict = f"{ratio:>7.2f}x" if ratio else "  (its baseline is not installed)"
+        verdict = f"{ratio:>7.2f}x" if ratio else "  (no baseline)"
         if ratio and target:
             verdict += f"  target {target}x: {'met' if ratio >= target else 'MISSED'}"
         print(f"  scifuse {name:<24}{ours['us']:>11.1f} us{memory(name)} {verdict}", flush=True)

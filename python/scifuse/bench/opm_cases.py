@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._inductor.exc import InductorError
 
 from scifuse import paths
 from scifuse.bench import plain_torch
@@ -68,7 +69,12 @@ class OpmCase:
             for calls in (ours, baselines):
                 for name, call in calls.items():
                     calls[name] = _training(call, (msa.requires_grad_(), *weights), gradient)
-        return self._timed(ours), self._timed(baselines)
+        try:
+            theirs = self._timed(baselines)
+        except InductorError:  # as torch 2.11 does at some large sizes
+            print("torch.compile fails on the next case")
+            theirs = {}
+        return self._timed(ours), theirs
 
     def _timed(self, calls: dict[str, Callable[[], Any]]) -> Candidates:
         candidates = timed(calls, self.clock)

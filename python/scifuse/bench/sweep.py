@@ -42,7 +42,7 @@ def plot(rows: list[dict[str, Any]], device: str, path: pathlib.Path) -> None:
     import matplotlib.pyplot as plt
 
     least = [row["floor_us"] for row in rows]
-    theirs = [min(row["baselines_us"].values()) for row in rows]
+    theirs = [min(row["baselines_us"].values(), default=math.nan) for row in rows]
     ours = [row["ours"]["module"]["us"] for row in rows]
     figure, axes = plt.subplots(figsize=(7, 4.8), layout="constrained")
     axes.vlines(least, ours, theirs, color="0.8", linewidth=1, zorder=1)

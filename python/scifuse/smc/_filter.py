@@ -1,8 +1,7 @@
 """A whole series in one call."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from scifuse.smc import _statistics
 from scifuse.smc._backend import fetch
 from scifuse.smc._inputs import Input, integer, read
 from scifuse.smc._linear_gaussian import LinearGaussian
+from scifuse.smc._options import progress_bar
 from scifuse.smc._result import OUTPUTS, FilterResult, History
 from scifuse.smc._run import DEFAULTS, BuiltInRun, Run, TracedRun, inherited_from
 
@@ -96,7 +96,7 @@ def filter(
         run = BuiltInRun(model, settings, observations, inputs, particles)
     else:
         raise TypeError("expect and y_prev are for an @smc.model, but model is smc.LinearGaussian")
-    series, controls = run.series, run.controls
+    series = run.series
     run.count = _particle_count(num_particles, earlier, replicates, inherited["replicates"])
     levels = None if quantiles is None else _levels(quantiles)
 
@@ -104,9 +104,9 @@ def filter(
     bar = progress_bar(series.array.shape[-2], "step", progress)
     with bar as run.progress:
         if covariance or levels is not None:
-            result = _with_statistics(run, series, controls, earlier, t, bool(covariance), levels)
+            result = _with_statistics(run, earlier, t, bool(covariance), levels)
         else:
-            result = run(series, controls, earlier, t, settings["keep"])
+            result = run(series, run.controls, earlier, t, settings["keep"])
     if start is None:
         run.backend.differentiate(result, run, observations, inputs, y_prev)
     if run.backend.is_capturing():  # so that each replay of the graph refreshes them
@@ -140,30 +140,11 @@ def _levels(quantiles: Any) -> list[float]:
     return levels
 
 
-def progress_bar(
-    length: int, unit: str, wanted: bool
-) -> contextlib.AbstractContextManager[Callable[[int], Any] | None]:
-    return _bar(length, unit) if wanted else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _bar(length: int, unit: str) -> Iterator[Callable[[int], Any]]:
-    from tqdm.auto import tqdm
-
-    with tqdm(total=length, unit=unit) as bar:
-        yield bar.update
-
-
 def _with_statistics(
-    run: Run,
-    series: Input,
-    controls: Input | None,
-    earlier: list[Input] | None,
-    t: int,
-    covariance: bool,
-    levels: list[float] | None,
+    run: Run, earlier: list[Input] | None, t: int, covariance: bool, levels: list[float] | None
 ) -> FilterResult:
     """Unless the history is kept anyway, the series runs in pieces, and only one piece's is."""
+    series, controls = run.series, run.controls
     keep, length = run.settings["keep"], series.array.shape[-2]
     kept = OUTPUTS[5:9] if keep == "summaries" else ()
     parts: dict[str, list[Any]] = {name: [] for name in kept}
@@ -195,13 +176,7 @@ def _with_statistics(
             run(series, controls, earlier, t, keep)  # which names the fault
         begin, end = 0, 1
         while begin < max(length, 1):
-            result = run(
-                series.rows(begin, end),
-                controls and controls.rows(begin, end),
-                earlier,
-                t + begin,
-                "history",
-            )
+            result = run(*run.rows(begin, end), earlier, t + begin, "history")
             add(result._history())  # type: ignore[arg-type]
             for name in kept:
                 parts[name].append(fetch(result._outputs[name]))

@@ -7,16 +7,12 @@ from torch import Tensor
 
 from scifuse._adapters import torch as torch_adapter
 from scifuse._adapters.torch import refuse_gradients, save_shapes
+from scifuse.smc._result import BIASED, ONLY_LIKELIHOOD
 
 Gradients = tuple[Tensor | None, ...]
 
 # Places among the step's arguments.
 _PARTICLES, _INPUTS, _A, _Q, _B, _STATE_OFFSET, _PREDICT = 0, 3, 4, 6, 8, 9, 20
-_BIASED = "has no gradient: differentiating through resampling is biased"
-_ONLY = (
-    f"this {_BIASED}. Only log_likelihood has one, by the model's parameters, from an smc.filter "
-    "without start="
-)
 
 
 def _add_up_offspring(gradient: Tensor, ancestors: Tensor) -> Tensor:
@@ -59,7 +55,7 @@ def step(ctx: Any, resampled: Tensor | None, *others: Any) -> Gradients:
     ancestors, A, particles, B, inputs = ctx.saved_tensors
     needed = ctx.needs_input_grad
     if others[1] is not None:
-        return refuse_gradients(ctx, others[1], f"log_likelihood {_BIASED}")
+        return refuse_gradients(ctx, others[1], f"log_likelihood {BIASED}")
     gradients: list[Tensor | None] = [None] * len(needed)
     if resampled is None:
         return tuple(gradients)
@@ -102,9 +98,9 @@ class Refusing(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        raise NotImplementedError(_ONLY)
+        raise NotImplementedError(ONLY_LIKELIHOOD)
 
 
 def filter(ctx: Any, gradients: list[Tensor | None]) -> Gradients:
     given = next((gradient for gradient in gradients if gradient is not None), None)
-    return refuse_gradients(ctx, given, _ONLY)
+    return refuse_gradients(ctx, given, ONLY_LIKELIHOOD)

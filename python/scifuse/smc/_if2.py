@@ -15,14 +15,15 @@ import numpy as np
 from scifuse._adapters import type_name, uncompiled
 from scifuse.smc._as_traced import as_traced
 from scifuse.smc._bound import Walk
-from scifuse.smc._filter import filter, progress_bar
+from scifuse.smc._filter import filter
 from scifuse.smc._inputs import Input, at_least, read
 from scifuse.smc._linear_gaussian import LinearGaussian
 from scifuse.smc._model import parameters_of
+from scifuse.smc._options import check_options, progress_bar, seed_of
 from scifuse.smc._resample import resample
 from scifuse.smc._run import DEFAULTS, TracedRun, equally_weighted
 from scifuse.smc._trace.request import Walker
-from scifuse.smc._unknowns import Unknowns, check_options, on_host, seed_of
+from scifuse.smc._unknowns import Unknowns, on_host
 
 
 class If2Result(NamedTuple):
@@ -95,7 +96,7 @@ def _one_pass(
     )
     # The first states depend on each particle's parameters, so a step of their own draws them.
     first.starts_before_data = True
-    head = first.series.rows(0, 1), first.controls and first.controls.rows(0, 1)
+    head = first.rows(0, 1)
     particles = np.concatenate([np.zeros((*z.shape[:2], main.bound.trace.columns.size)), z], -1)
     particles = first(
         *head, equally_weighted(Input("particles", particles, None)), 0, "likelihood"
@@ -143,7 +144,7 @@ def if2(
         num_iterations: Passes over the data.
         cooling: The factor by which steps shrink over 50 passes.
         num_searches: Independent searches, which run as one batch.
-        key, progress, options: As for `pmmh`.
+        key, progress, options: As for `pmmh`, but `ess_threshold` is 1 by default.
     """
     check_options(options)
     once = {initial_values} if isinstance(initial_values, str) else set(initial_values)

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 
 from scifuse._adapters import jax as adapter
 from scifuse._adapters.xla import Call, Operator
-
-_BIASED = "has no gradient: differentiating through resampling is biased"
+from scifuse.smc._result import BIASED, ONLY_LIKELIHOOD
 
 
 def _add_up_offspring(gradient: Any, ancestors: Any) -> Any:
@@ -65,11 +64,7 @@ class _Resample(Operator):
         return {0: given[1][..., None] * jax.nn.softmax(saved)} if wanted[0] else {}
 
 
-step = _Step("smc_step", f"log_likelihood {_BIASED}")
-traced_step = Operator("smc_step", f"an @smc.model's step {_BIASED}")
+step = _Step("smc_step", f"log_likelihood {BIASED}")
+traced_step = Operator("smc_step", f"an @smc.model's step {BIASED}")
 resample = _Resample("smc_resample")
-filter = Operator(
-    "smc_filter",
-    f"this {_BIASED}. Only log_likelihood has one, by the model's parameters, from an smc.filter "
-    "without start=",
-)
+filter = Operator("smc_filter", ONLY_LIKELIHOOD)

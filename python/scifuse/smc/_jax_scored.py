@@ -11,13 +11,9 @@ from scifuse._adapters.xla import summed_to
 from scifuse.smc._backend import fetch
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import Run
-from scifuse.smc._score import scores, when_any
+from scifuse.smc._score import scores, size_of, weighted, when_any
 
 _DATA = ("observations", "inputs", "y_prev")
-
-
-def _along(batch: Any, like: Any) -> Any:
-    return batch[(..., *[None] * (like.ndim - batch.ndim))]
 
 
 def _when(filters: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
@@ -36,8 +32,7 @@ def attach(result: FilterResult, run: Run, data: tuple[Any, Any, Any]) -> None:
     groups = fields, dict(zip(_DATA, data, strict=True)), dict(run.settings)
     traced = tuple({name: x for name, x in own.items() if is_traced(x)} for own in groups)
     known = tuple({name: x for name, x in own.items() if not is_traced(x)} for own in groups)
-    cls, particles = type(run.model), result._outputs["particles"].shape
-    size = (particles[-2], result._columns[0] if result._columns else particles[-1])
+    cls, size = type(run.model), size_of(result)
 
     def forward(log_likelihood: Any, given: Any) -> Any:
         values = jax.tree.map(lambda x: jnp.asarray(x.value), (log_likelihood, given))
@@ -58,9 +53,7 @@ def attach(result: FilterResult, run: Run, data: tuple[Any, Any, Any]) -> None:
             series: Any = tuple(rows[name] for name in _DATA)
             each = scores(model, list(moving[0]), series, settings, size, log_likelihood, _when)
             for name, score in each.items():
-                # So that a failed filter can be left out of the loss.
-                weight = _along(gradient, score)
-                found[name] = summed_to(jnp.where(weight == 0, 0, weight * score), own[name])
+                found[name] = summed_to(weighted(gradient, score), own[name])
         nothing = [dict.fromkeys(own) for own in given]
         return None, (nothing[0] | found, *nothing[1:])
 

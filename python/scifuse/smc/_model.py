@@ -116,8 +116,8 @@ def model(cls: _Class) -> _Class:
         proposal(self, x, y, t, rng)     optional: (next state, log transition - log proposal)
         log_transition(self, new, x, t)  optional: its log-density, for `smooth`
 
-    They may also name `u`, which is row t of `inputs`, and `y_prev`. The class may set
-    `starts_before_data` and `angles`. See docs/models.md.
+    They may also name `u`, which is row t of `inputs`, and all but `initial` may name `y_prev`.
+    The class may set `starts_before_data` and `angles`. See docs/models.md.
     """
     for name in ("initial", "transition", "log_likelihood"):
         if not callable(getattr(cls, name, None)):

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scifuse._adapters import type_name, uncompiled
-from scifuse.smc._filter import filter, progress_bar
+from scifuse.smc._filter import filter
 from scifuse.smc._inputs import at_least, read
+from scifuse.smc._options import check_options, progress_bar, seed_of
 from scifuse.smc._ranks import Alone, Ranks
 from scifuse.smc._transforms import Interval
 from scifuse.smc._unknowns import (
     Unknowns,
-    check_options,
     on_host,
-    seed_of,
     total_over_rest,
 )
 

@@ -19,6 +19,14 @@ OUTPUTS = (
 _PLAIN = frozenset((*OUTPUTS[3:9], "particles", "covariance", "quantiles"))
 
 
+# Why both torch and JAX refuse a gradient.
+BIASED = "has no gradient: differentiating through resampling is biased"
+ONLY_LIKELIHOOD = (
+    f"this {BIASED}. Only log_likelihood has one, by the model's parameters, from an smc.filter "
+    "without start="
+)
+
+
 class History(NamedTuple):
     """The weighted particles at every time."""
 

@@ -68,6 +68,9 @@ class Run:
     ) -> FilterResult:
         raise NotImplementedError
 
+    def rows(self, begin: int, end: int) -> tuple[Input, Input | None]:
+        return self.series.rows(begin, end), self.controls and self.controls.rows(begin, end)
+
     def _call(
         self,
         core: Any,

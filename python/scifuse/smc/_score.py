@@ -15,6 +15,7 @@ from scifuse._adapters import library_of
 from scifuse.smc._as_traced import as_traced
 from scifuse.smc._linear_gaussian import COVARIANCES, RANKS, LinearGaussian
 from scifuse.smc._model import parameters_of
+from scifuse.smc._result import FilterResult
 from scifuse.smc._run import TracedRun
 from scifuse.smc._trace.request import Gradient
 from scifuse.smc._trace.values import Shape
@@ -63,8 +64,8 @@ class _Estimator:
             run.count, end = count, int(min(steps, run.series.array.shape[-2]))
             # Summaries of every step would slow a long run.
             begin = end - 1 if end > _TRIAL_STEPS else 0
-            earlier = run(*_rows(run, 0, begin), None, 0, "likelihood")._start() if begin else None
-            last = run(*_rows(run, begin, end), earlier, begin, "summaries")
+            earlier = run(*run.rows(0, begin), None, 0, "likelihood")._start() if begin else None
+            last = run(*run.rows(begin, end), earlier, begin, "summaries")
             parts.append(last._raw(moment)[..., -1:, -len(group) :].sum(-2))
         return library_of(parts[0]).xp.concatenate(parts, axis=-1) if parts[1:] else parts[0]
 
@@ -92,8 +93,16 @@ class _Estimator:
         return when(again, lambda: xp.where(again[..., None], self._whole(False), found), found)
 
 
-def _rows(run: TracedRun, begin: int, end: int) -> tuple[Any, Any]:
-    return run.series.rows(begin, end), run.controls and run.controls.rows(begin, end)
+def size_of(result: FilterResult) -> tuple[int, int]:
+    """The number of particles, and of the state's components."""
+    shape = result._outputs["particles"].shape
+    return shape[-2], result._columns[0] if result._columns else shape[-1]
+
+
+def weighted(gradient: Any, score: Any) -> Any:
+    """A filter whose gradient is 0 may have failed, and so be left out of the loss."""
+    weight = gradient[(..., *[None] * (score.ndim - gradient.ndim))]
+    return library_of(score).xp.where(weight == 0, 0, weight * score)
 
 
 def scores(
@@ -110,7 +119,7 @@ def scores(
     Args:
         data: The call's observations, inputs and y_prev.
         settings: Those of its result.
-        size: The number of particles, and of the state's components.
+        size: As `size_of` gives it.
     """
     built_in = isinstance(model, LinearGaussian)
     shapes = {name: _own_shape(model, name) for name in names}

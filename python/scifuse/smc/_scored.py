@@ -13,7 +13,7 @@ from scifuse.smc._linear_gaussian import NAMES, RANKS, LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import DEFAULTS, Run
-from scifuse.smc._score import scores, when_any
+from scifuse.smc._score import scores, size_of, weighted, when_any
 
 _SETTINGS = ("scheme", "ess_threshold", "replicates", "first_filter", "common_noise", "dtype")
 
@@ -24,10 +24,6 @@ def _estimate(log_likelihood: Tensor, *problem: Any) -> list[Tensor]:
     when = (lambda _, compute, __: compute()) if capturing else when_any
     found = scores(*problem, log_likelihood=log_likelihood, when=when)  # type: ignore[misc]
     return [own.clone(memory_format=torch.contiguous_format) for own in found.values()]
-
-
-def _along(batch: Tensor, like: Tensor) -> Tensor:
-    return batch[(..., *[None] * (like.ndim - batch.ndim))]
 
 
 def _run_built_in(
@@ -107,10 +103,7 @@ class _Scored(torch.autograd.Function):
                 message = f"log_likelihood has no gradient by {name}; detach them"
                 found[k] = missing_gradient(gradient, tensors[k].shape, message)
         for k, own in zip(wanted, call.gradients(log_likelihood, tensors, wanted), strict=True):
-            # So that a failed filter can be left out of the loss.
-            weight = _along(gradient, own)
-            part = torch.where(weight == 0, 0, weight * own)
-            found[k] = part.sum_to_size(tensors[k].shape).to(tensors[k])
+            found[k] = weighted(gradient, own).sum_to_size(tensors[k].shape).to(tensors[k])
         return None, None, *found
 
 
@@ -132,10 +125,8 @@ def attach(result: FilterResult, run: Run, data: tuple[Any, Any, Any]) -> None:
     rest = [None if value is None else kept(read("data", value)) for value in data]
     if built_in:
         rest[:2] = kept(run.series), kept(run.controls)
-    particles = result._outputs["particles"].shape
-    size = [particles[-2], result._columns[0] if result._columns else particles[-1]]
     names = NAMES if built_in else tuple(own.name for own in given if own)
-    call = _Call(model, names, dict(run.settings), size, run.key[1])
+    call = _Call(model, names, dict(run.settings), list(size_of(result)), run.key[1])
     result._outputs["log_likelihood"] = _Scored.apply(
         call, result._outputs["log_likelihood"].detach(), *parameters, *rest, run.key[0]
     )

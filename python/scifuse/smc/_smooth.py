@@ -16,10 +16,10 @@ from scifuse.smc._bound import joined
 from scifuse.smc._filter import filter
 from scifuse.smc._inputs import Input, at_least, read
 from scifuse.smc._linear_gaussian import LinearGaussian
+from scifuse.smc._options import check_options, seed_of
 from scifuse.smc._resample import resample
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import BuiltInRun, TracedRun, equally_weighted
-from scifuse.smc._unknowns import check_options, seed_of
 
 # More tries make paths less alike where transitions are narrow, at a cost in proportion.
 _TRIES = 3
@@ -154,7 +154,7 @@ def _traced_density(
             run.backend, Input("particles", before, None), Input("particles", after, None), -1
         )
         run.previous = run.series.rows(t - 1, t).array
-        rows = run.series.rows(t, t + 1), run.controls and run.controls.rows(t, t + 1)
+        rows = run.rows(t, t + 1)
         return run(*rows, equally_weighted(pairs), t, "likelihood")._raw("particles")[..., 0]
 
     return density

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scifuse._adapters import first_tensor
-from scifuse.smc._inputs import read, split_key
+from scifuse.smc._inputs import read
 from scifuse.smc._linear_gaussian import COVARIANCES, RANKS, LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._trace.graph import Kind
 from scifuse.smc._transforms import Simplex, Transform, transform_of
-
-_FILTER_OPTIONS = ("inputs", "device", "dtype", "scheme", "ess_threshold", "y_prev")
 
 
 class Unknown(NamedTuple):
@@ -27,18 +25,6 @@ class Unknown(NamedTuple):
 
 def on_host(array: Any) -> Any:
     return np.asarray(array.detach().cpu() if first_tensor((array,)) is not None else array, float)
-
-
-def seed_of(key: Any) -> int:
-    if key is None:
-        return int(np.random.randint(2**63))
-    array, number = split_key(key)
-    return (number if array is None else int(array)) % 2**64
-
-
-def check_options(options: Mapping[str, Any]) -> None:
-    if others := options.keys() - _FILTER_OPTIONS:
-        raise TypeError(f"there is no argument {min(others)}; the filter's are {_FILTER_OPTIONS}")
 
 
 def _ranks(model: Any) -> dict[str, int]:
