@@ -102,11 +102,11 @@ struct Philox {
 };
 
 // In [0, 1).
-SCIFUSE_INLINE double resampling_uniform(const Stream& stream, uint32_t slot) {
-  uint32_t words[1][4];
-  const Philox<uint32_t> philox(stream);
+template <class W>
+SCIFUSE_INLINE auto resampling_uniform(const Philox<W>& philox, const W& slot) {
+  W words[1][4];
   philox({slot}, kResamplingDraw, words);
-  return Words<uint32_t>::whole(words[0][0], words[0][1]) * 0x1p-52;
+  return Words<W>::whole(words[0][0], words[0][1]) * 0x1p-52;
 }
 
 // Draws 4 * group to 4 * group + 3 of each lane's particle, as whole numbers: signed and of 32 bits

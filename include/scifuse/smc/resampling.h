@@ -172,8 +172,11 @@ struct Resampling {
 
   SCIFUSE_INLINE double drawn_position(const BatchShape& batch, uint32_t item, const Stream& stream,
                                        int slot) const {
-    const double u = draw(batch, item, stream, slot);
-    return scheme == Scheme::stratified ? slot + u : num_slots * u;
+    return position_of(slot, given_or_drawn(batch, item, stream, slot));
+  }
+
+  SCIFUSE_INLINE double position_of(int slot, double u) const {
+    return scheme == Scheme::stratified ? slot + bounded(u) : num_slots * bounded(u);
   }
 
   // How many slots of stratified resampling lie before `position`.
@@ -184,19 +187,23 @@ struct Resampling {
   }
 
  private:
+  SCIFUSE_INLINE double given_or_drawn(const BatchShape& batch, uint32_t item, const Stream& stream,
+                                       int slot) const {
+    if (!uniform.data) return resampling_uniform<uint32_t>(Philox<uint32_t>(stream), slot);
+    const int64_t at = uniform.offset(batch, item) + slot * uniform.stride[0];
+    return uniform_is_double ? static_cast<const double*>(uniform.data)[at]
+                             : static_cast<const float*>(uniform.data)[at];
+  }
+
   // Kept as far below 1 as the positions are shrunk.
-  SCIFUSE_INLINE double draw(const BatchShape& batch, uint32_t item, const Stream& stream,
-                             int slot) const {
-    double u = 0;
-    if (uniform.data) {
-      const int64_t at = uniform.offset(batch, item) + slot * uniform.stride[0];
-      u = uniform_is_double ? static_cast<const double*>(uniform.data)[at]
-                            : static_cast<const float*>(uniform.data)[at];
-    } else {
-      u = resampling_uniform(stream, slot);
-    }
+  SCIFUSE_INLINE double bounded(double u) const {
     const double limit = 1 - (scheme <= Scheme::stratified ? num_slots : 1) * 0x1p-47;
     return u > 0 ? smaller(u, limit) : 0;
+  }
+
+  SCIFUSE_INLINE double draw(const BatchShape& batch, uint32_t item, const Stream& stream,
+                             int slot) const {
+    return bounded(given_or_drawn(batch, item, stream, slot));
   }
 };
 

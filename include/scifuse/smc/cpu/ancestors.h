@@ -1,4 +1,4 @@
-// Finds the ancestors of one tile of slots. Systematic resampling needs no search for each: a
+// Finds the ancestors of one tile of slots. Positions that rise need no search for each: a
 // particle marks its first slot, and a running maximum fills the gaps.
 #pragma once
 
@@ -36,9 +36,20 @@ int mark_offspring(int32_t* marks, int base, int low, int high, const TileSlots&
 }
 
 template <class Arch>
+void fill_gaps(int32_t* marks, int count) {
+  using Index = xsimd::batch<int32_t, Arch>;
+  const auto maximum = [](const Index& a, const Index& b) { return xsimd::max(a, b); };
+  Index carry(0);
+  for (int k = 0; k < count; k += Index::size) {
+    const Index scanned = scan_lanes(Index::load_unaligned(marks + k), maximum);
+    maximum(scanned, carry).store_unaligned(marks + k);
+    carry = maximum(carry, splat_last(scanned));
+  }
+}
+
+template <class Arch>
 void find_systematic(const Weights& weights, int num_slots, int first, int count,
                      TileAncestors& ancestors) {
-  using Index = xsimd::batch<int32_t, Arch>;
   // Searching for the last ancestor would miss the cache, so the particles are taken in runs until
   // the slots are full. Shorter runs overshoot less, but cost more calls.
   const bool all = count == num_slots;
@@ -57,14 +68,7 @@ void find_systematic(const Weights& weights, int num_slots, int first, int count
 
   // The next tile of slots is usually this thread's too, and its search would miss at every step.
   prefetch(weights.cumulative + end, smaller(kTile, weights.num_particles - end) * sizeof(double));
-
-  const auto maximum = [](const Index& a, const Index& b) { return xsimd::max(a, b); };
-  Index carry(0);
-  for (int k = 0; k < count; k += Index::size) {
-    const Index scanned = scan_lanes(Index::load_unaligned(ancestors + k), maximum);
-    maximum(scanned, carry).store_unaligned(ancestors + k);
-    carry = maximum(carry, splat_last(scanned));
-  }
+  fill_gaps<Arch>(ancestors, count);
 }
 
 // Weights::search() for each position. They all take each step before the next, since one search
@@ -88,6 +92,44 @@ void search_together(const Weights& weights, const double* position, int count, 
   });
 }
 
+// The same for positions that lie one in each slot from `first`. It may write past `count`.
+template <class Arch>
+void search_strata(const Weights& weights, const double* position, int first, int count,
+                   int32_t* found) {
+  const int low = weights.search(position[0]), high = weights.search(position[count - 1]);
+  if (high - low > 8 * count) return search_together<Arch>(weights, position, count, found);
+  std::fill_n(found, round_up(count, kPadding), low);
+  for (int tile = low / kTile; tile * kTile < high; ++tile) {
+    const TileSlots slots = weights.slots[tile];
+    const double next =
+        tile + 1 < weights.tiles() ? weights.slots[tile + 1].origin : infinity<double>();
+    for (int k = larger(low, tile * kTile); k < smaller(high, (tile + 1) * kTile); ++k) {
+      const double weight = weights.cumulative[k];
+      const double end = weight == slots.total ? next : smaller(slots.position(weight), next);
+      const int slot = static_cast<int>(end) - first;
+      found[slot + int{position[slot] < end}] = k + 1;
+    }
+  }
+  fill_gaps<Arch>(found, count);
+}
+
+// For the slots [begin, end). It may write past them.
+template <class Arch>
+void draw_positions(const Resampling& resampling, const BatchShape& batch, uint32_t item,
+                    const Stream& stream, int begin, int end, double* position) {
+  if (resampling.uniform.data) {
+    for (int slot = begin; slot < end; ++slot)
+      position[slot - begin] = resampling.drawn_position(batch, item, stream, slot);
+    return;
+  }
+  using W = WordBatch<double, Arch>;
+  const Philox<W> philox(stream);
+  for (int slot = begin; slot < end; slot += W::size)
+    resampling_uniform(philox, counting_from<W>(slot)).store_unaligned(position + (slot - begin));
+  for (int k = 0; k < end - begin; ++k)
+    position[k] = resampling.position_of(begin + k, position[k]);
+}
+
 template <class Arch, class Real>
 void find_ancestors(const Io<Real>& io, uint32_t item, const Stream& stream, const Weights& weights,
                     const Residuals& residuals, int first, int count, TileAncestors& ancestors) {
@@ -96,14 +138,15 @@ void find_ancestors(const Io<Real>& io, uint32_t item, const Stream& stream, con
     return find_systematic<Arch>(weights, resampling.num_slots, first, count, ancestors);
   const bool residual = resampling.scheme == Scheme::residual;
   const int copies = residual ? std::clamp(residuals.copied_slots() - first, 0, count) : 0;
-  double position[kTile];
+  double position[kTile + kPadding];
   std::iota(position, position + copies, first);
-  for (int k = copies; k < count; ++k)
-    position[k] = resampling.drawn_position(io.batch, item, stream, first + k);
-  if (copies > 0) search_together<Arch>(residuals.copies, position, copies, ancestors);
+  if (copies > 0) search_strata<Arch>(residuals.copies, position, first, copies, ancestors);
   if (copies >= count) return;
-  search_together<Arch>(residual ? residuals.remainders : weights, position + copies,
-                        count - copies, ancestors + copies);
+  draw_positions<Arch>(resampling, io.batch, item, stream, first + copies, first + count, position);
+  if (resampling.scheme == Scheme::stratified)
+    return search_strata<Arch>(weights, position, first, count, ancestors);
+  search_together<Arch>(residual ? residuals.remainders : weights, position, count - copies,
+                        ancestors + copies);
 }
 
 }  // namespace scifuse::smc::cpu
