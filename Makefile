@@ -4,6 +4,8 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 # Packages are installed without bytecode, so the first import must be able to keep it.
 unexport PYTHONDONTWRITEBYTECODE
+# Ninja would try to share the jobs of `make --jobs`, and fail.
+unexport MAKEFLAGS
 
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include python src tests/cpp -type f -not -name '*.pyc')
 NATIVE := $(filter %.h %.cpp %.cuh %.cu,$(SOURCES) $(wildcard examples/cpp/*))
