@@ -83,6 +83,18 @@ struct Draws {
   }
 };
 
+// Its observation is too long for a GPU's shared memory.
+struct Scan {
+  using Real = float;
+  static constexpr int kStateSize = 1, kObservationSize = 1 << 15;
+
+  SCIFUSE_METHOD void initial(auto* x, auto&) const { x[0] = 2; }
+  SCIFUSE_METHOD void transition(auto*, const auto&, auto&) const {}
+  SCIFUSE_METHOD auto log_likelihood(const auto* x, const auto& now) const {
+    return x[0] * now.y[kObservationSize - 1];
+  }
+};
+
 using Guided = Walks<float, 3, true>;
 using Wide = Walks<float, 17, false>;
 

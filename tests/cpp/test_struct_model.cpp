@@ -110,6 +110,14 @@ TEST_P(StructModelTest, GuidedFilterIsUnbiased) {
 
 TEST_P(StructModelTest, WideStateIsUnbiased) { expect_exact<models::Wide>(3000, 8); }
 
+TEST_P(StructModelTest, AnObservationOfAnyLength) {
+  constexpr int kSize = models::Scan::kObservationSize;
+  const Array<float> y(GetParam().device, {3, kSize}, std::vector<float>(3 * kSize, -0.5));
+  const Series<float> found(
+      {.model = model_args(models::Scan{}), .observations = y, .num_particles = 500}, GetParam());
+  EXPECT_NEAR(found.log_likelihood[0], -3, 1e-5);
+}
+
 TEST_P(StructModelTest, SamplersHaveTheirMeansInABatchOfModels) {
   const Device device = GetParam().device;
   const Array<double> squares(device, {5}, {0, 1, 4, 9, 16}), y(device, {2, 2}, {1, 2, 3, 5});
