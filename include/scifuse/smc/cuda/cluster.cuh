@@ -1,4 +1,4 @@
-// Thread-block clusters, on Hopper and later. Elsewhere a cluster is always one block.
+// Thread-block clusters, which plans use on Hopper alone. Elsewhere a cluster is always one block.
 #pragma once
 
 #include "scifuse/smc/cuda/shape.h"
@@ -52,10 +52,10 @@ struct Cluster {
     return shared;
   }
 
-  // Row `index` of an array that has a tile in each block.
+  // Entry `index` of an array that has a tile in each block.
   template <class T>
-  static __device__ T* in_tiles(T* shared, unsigned index, int pitch = 1) {
-    return in_block(shared + index % kTile * pitch, index / kTile);
+  static __device__ T* in_tiles(T* shared, unsigned index) {
+    return in_block(shared + index % kTile, index / kTile);
   }
 };
 
