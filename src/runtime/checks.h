@@ -23,11 +23,11 @@ template <class Error, class... Parts>
 // `names` are in the order of the enumerators.
 template <class Enum, std::size_t N>
 Enum choice(const char* what, std::string_view name, const std::array<const char*, N>& names) {
-  std::string all;
   for (std::size_t k = 0; k < N; ++k) {
     if (name == names[k]) return static_cast<Enum>(k);
-    all += std::string(k > 0 ? ", '" : "'") + names[k] + "'";
   }
+  std::string all;
+  for (const char* known : names) all += std::string(all.empty() ? "'" : ", '") + known + "'";
   fail<ValueError>(what, " is '", name, "'; expected one of ", all);
 }
 

@@ -13,6 +13,7 @@ import scifuse
 from scifuse import smc
 from scifuse.bench import floors, plain_torch
 from scifuse.bench.jax_cases import jitted
+from scifuse.bench.opm_cases import with_backward
 from scifuse.bench.smc_cases import has_jax
 from scifuse.bench.timing import Candidate, Candidates
 from scifuse.nn import OuterProductMean
@@ -75,10 +76,7 @@ def _pairs(
     gradient = torch.randn(1, N, N, c_z, **like)
 
     def passes(forward: Callable[[], Any]) -> Callable[[], Any]:
-        both = torch.enable_grad()(
-            lambda: torch.autograd.grad(forward(), (msa, *weights), gradient)
-        )
-        return both if training else forward
+        return with_backward(forward, (msa, *weights), gradient) if training else forward
 
     def ours(msa: Any, mask: Any, *values: Any) -> Callable[[], Any]:
         named = scifuse.OpmWeights(**dict(zip(WEIGHTS, values, strict=True)))

@@ -68,7 +68,7 @@ class OpmCase:
             gradient = torch.randn(self.batch, residues, residues, pair_channels, **like)
             for calls in (ours, baselines):
                 for name, call in calls.items():
-                    calls[name] = _training(call, (msa.requires_grad_(), *weights), gradient)
+                    calls[name] = with_backward(call, (msa.requires_grad_(), *weights), gradient)
         try:
             theirs = self._timed(baselines)
         except InductorError:  # as torch 2.11 does at some large sizes
@@ -92,7 +92,7 @@ def _variant(module: OuterProductMean, name: str, *inputs: Any) -> Callable[[], 
     return paths.prefer(opm=path)(functools.partial(own, *inputs))
 
 
-def _training(forward: Callable[[], Any], inputs: Any, gradient: Any) -> Callable[[], Any]:
+def with_backward(forward: Callable[[], Any], inputs: Any, gradient: Any) -> Callable[[], Any]:
     def step() -> Any:
         with torch.enable_grad():
             return torch.autograd.grad(forward(), inputs, gradient)

@@ -38,7 +38,7 @@ def _with_parameters(function: _Function, ranks: tuple[tuple[str, int], ...], y_
 
 def _as_filters(function: _Function, given: dict[str, Any], ranks: dict[str, int]) -> Any:
     """Each value is a filter of one particle. This takes any arguments, but is not vectorised."""
-    y, y_rank = read("y", given.pop("y")).array, ranks.get("y", 0)
+    y, y_rank = given.pop("y"), ranks.get("y", 0)
     cls = _with_parameters(function, tuple((name, ranks.get(name, 0)) for name in given), y_rank)
     rows = y[..., None, :] if y_rank and y.ndim else y[..., None, None]
     run = TracedRun(cls(**given), dict(_SETTINGS), rows, None, None)
