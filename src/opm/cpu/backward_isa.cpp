@@ -34,9 +34,11 @@ class CpuSteps final : public BackwardSteps {
   void cells(const Problem& p, const CellJob& job) override {
     parallel_for(ceil_div(job.padded, kCellsPerTask), threads_, [&](int64_t task, int thread) {
       const int first = static_cast<int>(task) * kCellsPerTask;
-      Real scales[kCellsPerTask];
-      for (int k = 0; k < smaller(kCellsPerTask, job.padded - first); ++k)
-        scales[k] = gather(p, job, first + k);
+      const int count = smaller(kCellsPerTask, job.padded - first);
+      Real weights[kCellsPerTask], scales[kCellsPerTask];
+      for (int k = 0; k < count; ++k) weights[k] = gather(p, job, first + k);
+      cpu::standardise<CompiledArch>(p, numbers(job.standardised) + int64_t{first} * job.pitch,
+                                     job.pitch, count, weights, scales);
       if (job.msa_gradient && first < job.count)
         through_norm(p, job, first, scales, numbers(call_.cells[thread]));
     });
@@ -87,7 +89,7 @@ class CpuSteps final : public BackwardSteps {
     }
   }
 
-  // Fills a cell's rows of the job's two arrays. Returns the norm's scale, or 0 if it is masked.
+  // Fills a cell's rows of the job's two arrays. Returns its weight. It is yet to be standardised.
   static Real gather(const Problem& p, const CellJob& job, int64_t index) {
     Real* const unmasked = numbers(job.unmasked) + index * 2 * p.hidden;
     Real* const standardised = numbers(job.standardised) + index * job.pitch;
@@ -96,14 +98,14 @@ class CpuSteps final : public BackwardSteps {
     for (int side = 0; side < 2; ++side) {
       const int64_t at = weight == 0 ? -1 : job.side_offset(p, side, cell);
       const auto* from = static_cast<const Real*>(job.side[side]);
-      for (int h = 0; h < p.hidden; ++h)
-        unmasked[side * p.hidden + h] =
-            at < 0 ? 0 : from[at + h * p.side[side].hidden_stride] * weight;
+      Real* const to = unmasked + side * p.hidden;
+      const int64_t stride = p.side[side].hidden_stride;
+      if (at < 0) std::fill_n(to, p.hidden, Real(0));
+      for (int h = 0; at >= 0 && h < p.hidden; ++h) to[h] = from[at + h * stride] * weight;
     }
     standardised[p.channels] = 1;
-    if (weight != 0) return cpu::load_standardised<CompiledArch>(p, cell, standardised);
-    std::fill_n(standardised, p.channels, Real(0));
-    return 0;
+    cpu::load_cell(p, cell, weight, standardised);
+    return weight;
   }
 
   static void through_norm(const Problem& p, const CellJob& job, int64_t first, const Real* scales,

@@ -1,10 +1,12 @@
 // Loops over one cell's or one pair's channels.
 #pragma once
 
+#include <algorithm>
+#include <span>
 #include <xsimd/xsimd.hpp>
 
 #include "opm/element.h"
-#include "opm/problem.h"
+#include "opm/setup.h"
 
 namespace scifuse::opm::cpu {
 
@@ -53,17 +55,31 @@ SCIFUSE_INLINE Real mask_of(const Problem& p, const Cell& cell) {
   return p.mask.data ? load_element<Real>(p.mask.data, p.mask_type, p.offset_of(p.mask, cell)) : 1;
 }
 
-// Loads a cell with mean 0 and variance 1, and returns what it was multiplied by.
+// A masked cell may hold anything, and loads as zeros.
+template <class Real>
+SCIFUSE_INLINE void load_cell(const Problem& p, const Cell& cell, Real weight, Real* row) {
+  if (weight == 0) return std::fill(row, row + p.channels, Real(0));
+  load_row(row, p.msa.data, p.msa_type, p.offset_of(p.msa, cell), p.msa.stride[2], p.channels);
+}
+
+// Gives up to kCellsPerTask rows mean 0 and variance 1, and leaves what each was multiplied by: 0
+// if it has no weight. Each stage is a loop of its own, since a row's would be one long chain.
 template <class Arch, class Real>
-Real load_standardised(const Problem& p, const Cell& cell, Real* row) {
+void standardise(const Problem& p, Real* rows, int64_t pitch, int count, const Real* weight,
+                 Real* scale) {
   const int c = p.channels;
-  load_row(row, p.msa.data, p.msa_type, p.offset_of(p.msa, cell), p.msa.stride[2], c);
-  const Real mean = mean_of<Arch>(row, c);
-  const Real squares =
-      sum_over<Arch>(row, row, c, [&](auto x, auto) { return (x - mean) * (x - mean); });
-  const Real scale = 1 / std::sqrt(squares / static_cast<Real>(c) + static_cast<Real>(p.norm_eps));
-  for (int k = 0; k < c; ++k) row[k] = (row[k] - mean) * scale;
-  return scale;
+  Real means[kCellsPerTask];
+  for (int k = 0; k < count; ++k) means[k] = mean_of<Arch>(rows + k * pitch, c);
+  for (int k = 0; k < count; ++k) {
+    const Real *row = rows + k * pitch, mean = means[k];
+    scale[k] = sum_over<Arch>(row, row, c, [&](auto x, auto) { return (x - mean) * (x - mean); });
+  }
+  const auto eps = static_cast<Real>(p.norm_eps);
+  for (int k = 0; k < count; ++k) scale[k] = 1 / std::sqrt(scale[k] / static_cast<Real>(c) + eps);
+  for (int k = 0; k < count; ++k) {
+    const Real mean = means[k], factor = scale[k] = weight[k] == 0 ? 0 : scale[k];
+    for (Real& x : std::span(rows + k * pitch, c)) x = (x - mean) * factor;
+  }
 }
 
 }  // namespace scifuse::opm::cpu
