@@ -124,6 +124,46 @@ def test_masked_cells_are_ignored_whatever_they_hold(opm_device, dtype, conventi
         )
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+@pytest.mark.parametrize("channels", [24, 64])
+def test_a_live_cell_that_is_not_finite_spoils_its_row_and_column(
+    opm_device, dtype, fault, channels
+):
+    msa, _, weights = problem(opm_device, dtype, (6, 11, channels), c_z=16)
+    msa[2, 3, 5] = fault
+    expected = exact(msa, None, weights, "boltz").isnan()
+    assert expected.sum() == 21 * 16
+    assert torch.equal(ours(msa, None, weights, "boltz").isnan(), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("which", range(8))
+def test_a_nan_in_any_weight_shows(opm_device, dtype, which):
+    msa, _, weights = problem(opm_device, dtype, (6, 11, 64), c_z=16)
+    # As the device makes one, since its bits differ from NumPy's.
+    weights[which].view(-1)[3] = msa.new_zeros(()) / msa.new_zeros(())
+    expected = exact(msa, None, weights, "boltz").isnan()
+    assert expected.any()
+    assert torch.equal(ours(msa, None, weights, "boltz").isnan(), expected)
+
+
+@pytest.mark.parametrize("channels", [8, 40, 64])
+def test_a_large_constant_cell_in_float16(opm_device, channels):
+    msa, _, weights = problem(opm_device, torch.float16, (4, 5, channels), c_z=16)
+    msa[0, 2] = 512
+    assert (
+        relative_error(ours(msa, None, weights, "boltz"), exact(msa, None, weights, "boltz")) < 0.01
+    )
+
+
+def test_a_negative_count_does_not_overflow_float16(opm_device):
+    msa, _, weights = problem(opm_device, torch.float16, (1024, 5, 32), c_z=8)
+    weights[3], weights[5] = weights[3] * 0 + 9, weights[5] * 0 + 9
+    mask = torch.tensor([-1, 1, 1, 1, 1]).to(msa).expand(1024, -1)
+    assert_close_to_exact(ours(msa, mask, weights, "alphafold"), msa, mask, weights, "alphafold")
+
+
 def test_a_bfloat16_mask_is_counted_exactly(opm_device):
     # With no products the result is bias / (count + eps), and float32 resolves 4097 from 4096.
     msa, _, weights = problem(opm_device, torch.float32, (4097, 2, 8), 2, 8)

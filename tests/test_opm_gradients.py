@@ -165,6 +165,34 @@ def test_float16_gradients_do_not_overflow(opm_device):
         assert relative_error(found[name], truth) < 4e-3, name
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("depth", [1, 70])
+def test_a_nan_in_the_gradient_is_passed_back(opm_device, dtype, depth):
+    msa, _, weights = problem(opm_device, dtype, (depth, 9, 64), c_z=16)
+    inputs = leaves((msa, *weights))
+    z = ours(inputs[0], None, inputs[1:], "boltz")
+    gradient = upstream(z)
+    gradient[2, 4, 7] = np.nan
+    found = torch.autograd.grad(z, inputs, gradient)
+    assert found[0][:, [2, 4]].isnan().all()
+    assert all(own.isnan().any() for own in found)
+
+
+def test_pairs_whose_counts_cancel_have_gradients_in_float16(opm_device):
+    msa, _, weights = problem(opm_device, torch.float16, (2, 9, 32), c_z=16)
+    mask = torch.ones(2, 9).to(msa)
+    mask[1, 0] = -1
+    assert_accurate_gradients(msa, mask, weights, "boltz")
+
+
+def test_a_tiny_count_eps_does_not_overflow_float16(opm_device):
+    msa, mask, weights = problem(opm_device, torch.float16, (1, 9, 64), c_z=16)
+    mask[0, 8] = False
+    bias = weights[7].zero_().requires_grad_()
+    z = ours(msa, mask, weights, "alphafold", count_eps=1e-6)[:8, :8]
+    torch.testing.assert_close(*torch.autograd.grad(z.sum(), bias), torch.full_like(bias, 64))
+
+
 def test_layouts_and_threads_give_the_same_bits(opm_device):
     msa, mask, weights = problem(opm_device, torch.bfloat16, (2, 66, 18, 64), 16, 16)
     expected = gradients(ours, msa, mask, weights, "boltz")

@@ -155,6 +155,13 @@ def test_int8_loses_nothing_to_a_large_mean(hopper):
     assert relative_error(result, exact(msa, None, weights, "boltz")) < 1e-3
 
 
+def test_int8_keeps_a_nan(hopper):
+    msa, _, weights = problem(hopper, torch.bfloat16, (500, 20, 32))
+    msa[7, 3, 5] = np.nan
+    found = ours(msa, None, weights, "boltz", precision="int8")
+    assert torch.equal(found.isnan(), exact(msa, None, weights, "boltz").isnan())
+
+
 def test_int8_gives_nothing_for_residues_that_share_no_row(hopper):
     msa, _, weights = problem(hopper, torch.bfloat16, (500, 20, 32), biases=False)
     mask = (torch.arange(500)[:, None] % 2 == torch.arange(20) // 10).to(hopper)

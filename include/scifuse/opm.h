@@ -113,6 +113,7 @@ SCIFUSE_API BackwardPlan plan(const BackwardArgs& args, const DeviceProperties& 
                               std::optional<Path> prefer = {});
 
 // Overwrites each wanted gradient, which is contiguous, 16-byte aligned, and of its input's type.
+// The other pointers are ignored.
 SCIFUSE_API void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
                      const EachInput<void*>& gradients, const Resources& resources);
 

@@ -33,7 +33,7 @@ struct SingleRowJob {
 };
 
 // Takes some cells back through the mask, the projections and the norm. They are counted over
-// [item, s, residue], and those from `count` to `padded` are zero in the two arrays.
+// [item, s, residue], and those from `count` to `padded` count as masked.
 struct CellJob {
   const void* side[2];  // each projection's gradient, in its layout; or null for zero
   DType side_type[2];

@@ -28,6 +28,10 @@ bool is_kept_blocked(const Plan& plan) { return plan.kept_bytes > 0 && plan.path
 
 bool takes_single_row(const BackwardPlan& plan, const BackwardArgs& args, const Problem& p) {
   const DType type = Types(plan.forward).operand;
+  // Its kernel rounds the bias's factor to that type.
+  if (type == DType::float16 && args.forward.convention == Convention::alphafold &&
+      args.forward.count_eps < 2e-5)
+    return false;
   return plan.path == Path::shallow && p.depth == 1 && size_of(type) == 2 &&
          args.gradient.dtype == type && p.padded_hidden == kHidden;
 }

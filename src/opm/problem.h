@@ -37,7 +37,7 @@ struct CleanWeights {
 // padding, up to `padded` residues and the padded depth, is zero.
 struct Projected {
   void* values;
-  void* counts;  // [items, padded_depth, padded]
+  void* counts;  // [items, padded_depth, padded], or as cuda/fused/tiles.cuh says
   int first;
   int count;
   int padded;

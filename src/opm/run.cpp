@@ -28,19 +28,23 @@ Bytes* checked(const Plan& plan, Bytes* kept) {
   return kept;
 }
 
-void check_gradients(const BackwardPlan& plan, const BackwardArgs& args,
-                     const EachInput<void*>& gradients) {
-  const auto check = [&](const std::string& input, const void* gradient, const Shape& shape) {
+// Those that are not wanted become null.
+EachInput<void*> checked(const BackwardPlan& plan, const BackwardArgs& args,
+                         const EachInput<void*>& gradients) {
+  const auto check = [&](const std::string& input, void* gradient, const Shape& shape) {
     const std::string name = "the gradient of " + input;
     check_output(name.c_str(), gradient, shape.count());
     check_aligned(name.c_str(), gradient, plan.forward.device);
+    return gradient;
   };
-  if (args.wanted.msa) check("msa", gradients.msa, plan.msa_shape);
+  EachInput<void*> wanted;
+  if (args.wanted.msa) wanted.msa = check("msa", gradients.msa, plan.msa_shape);
   const auto weights = weights_of(args.forward);
   for (std::size_t k = 0; k < weights.size(); ++k) {
     if (args.wanted.weights[k] && weights[k].tensor)
-      check(weights[k].name, gradients.weights[k], weights[k].tensor->shape);
+      wanted.weights[k] = check(weights[k].name, gradients.weights[k], weights[k].tensor->shape);
   }
+  return wanted;
 }
 
 }  // namespace
@@ -60,11 +64,11 @@ void run(const Plan& plan, const Args& args, void* result, void* kept, const Res
 void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
          const EachInput<void*>& gradients, const Resources& resources) {
   check_resources(plan.forward.device, plan.workspace_bytes, {"msa", args.forward.msa}, resources);
-  check_gradients(plan, args, gradients);
+
   Arena arena(resources.workspace);
   BackwardCall call = lay_out(arena, plan, args);
   call.kept = checked(plan.forward, kept);
-  call.gradients = gradients;
+  call.gradients = checked(plan, args, gradients);
   run_where_it_lives(call, args.forward, resources);
 }
 

@@ -9,7 +9,8 @@ FetchContent_MakeAvailable(GTest)
 option(SCIFUSE_GPU_TESTS "Compile the tests' models for a GPU too" OFF)
 
 # Through the shared library, as a user's program.
-add_executable(scifuse_tests test_custom_model.cpp test_plans.cpp test_simd.cpp test_struct_model.cpp)
+add_executable(scifuse_tests
+  test_custom_model.cpp test_opm.cpp test_plans.cpp test_simd.cpp test_struct_model.cpp)
 target_include_directories(scifuse_tests PRIVATE "${PROJECT_SOURCE_DIR}/python")
 target_link_libraries(scifuse_tests PRIVATE scifuse::scifuse scifuse_flags GTest::gtest_main)
 if(SCIFUSE_GPU_TESTS)

@@ -82,12 +82,7 @@ class Cells {
     for (int half = 0; half < 2; ++half) mean_[half] = guess(half);
     for_each_run([&](int first, const Run& run) {
       Eight<Real> x[2] = {run[0], run[1]};
-      if (Runs == 0 && first + 32 > p_.channels) {
-        SCIFUSE_UNROLL
-        for (int e = 0; e < 16; ++e) {
-          if (own_channel(first) + e % 8 >= p_.channels) x[e / 8].element[e % 8] = mean_[e / 8];
-        }
-      }
+      pad(x, first, mean_);
       SCIFUSE_UNROLL
       for (int e = 0; e < 16; ++e) {
         const Real gap = x[e % 2].element[e / 2] - mean_[e % 2];
@@ -111,7 +106,7 @@ class Cells {
   }
 
   // Calls visit(first, x) for each run of 32 channels, with the lane's eight of both cells, at mean
-  // 0 and variance 1. A masked cell's, and those past the last channel, may be anything.
+  // 0 and variance 1. A masked cell's may be anything.
   template <class Visit>
   __device__ void standardise(Visit visit) const {
     for_each_run([&](int first, const Run& run) {
@@ -123,6 +118,8 @@ class Cells {
         // Only a 16-bit input leaves float32 the spare digits for the shorter form.
         value = sizeof(In) == 2 ? fma(value, factor, -mean * factor) : (value - mean) * factor;
       }
+      // These have no gain, but could overflow float16, and infinity times zero is NaN.
+      pad(x, first, {});
       visit(first, x);
     });
   }
@@ -216,6 +213,15 @@ class Cells {
       }
     }
     return run;
+  }
+
+  // Gives each cell's channels past the last this value.
+  __device__ void pad(Eight<Real> (&x)[2], int first, const Real (&value)[2]) const {
+    if (Runs > 0 || first + 32 <= p_.channels) return;
+    SCIFUSE_UNROLL
+    for (int e = 0; e < 16; ++e) {
+      if (own_channel(first) + e % 8 >= p_.channels) x[e / 8].element[e % 8] = value[e / 8];
+    }
   }
 
   // Any one channel is near enough, but for float32, which has no digits to spare.

@@ -15,7 +15,7 @@ void launch_project(const Queue& queue, const Problem& p);
 void launch_finish(const Queue& queue, const Problem& p, const PairBlock& block,
                    const void* products);
 
-// The shallow path. Each reads the weights early, so it must follow another of our kernels.
+// The shallow path. They may read the weights early, so each must follow another of our kernels.
 void launch_fold(const Queue& queue, const Problem& p, const Folded& folded);
 void launch_pairs(const Queue& queue, const Problem& p, const Folded& folded);
 void launch_pairs_small(const Queue& queue, const Problem& p);

@@ -147,6 +147,7 @@ __device__ Vector<Accumulator<T>, N> load_bias(const void* array, int index) {
   return array ? widen(load_vector<T, N>(array, index)) : Vector<Accumulator<T>, N>{};
 }
 
+// It may turn a NaN into zero.
 __device__ inline float nearest_tf32(float x) {
   return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
 }
@@ -190,7 +191,8 @@ struct Operand<float> {
     SCIFUSE_UNROLL
     for (int k = 0; k < 8; ++k) {
       high[k] = nearest_tf32(x.element[k]);
-      low[k] = __uint_as_float(__float_as_uint(x.element[k] - high[k]) + 0x1000);
+      // The card's NaN is the largest int, which rounding would carry over into a zero.
+      low[k] = __int_as_float(min(__float_as_int(x.element[k] - high[k]), 0x7fffefff) + 0x1000);
     }
   }
 };

@@ -22,8 +22,8 @@ __device__ PairFactors<Accumulator<T>> factors_of(const Problem& p, Accumulator<
 template <class T>
 __device__ PairFactors<Accumulator<T>> gradient_factors(const Problem& p, Accumulator<T> count) {
   auto factors = factors_of<T>(p, count);
-  // Such a pair passes nothing back, but its large scale could overflow float16 on the way.
-  if (std::is_same_v<T, Float16> && count == 0) factors.scale = 0;
+  // A pair that shares no row passes nothing back, but a large scale could overflow on the way.
+  if (std::is_same_v<T, Float16> && count == 0 && factors.scale > 1) factors.scale = 0;
   return factors;
 }
 

@@ -1,5 +1,5 @@
-// The fused kernel's warp that names each tile to the consumers, and counts its pairs. Masks of 0
-// and 1 are counted as bits, since that leaves the tensor cores alone.
+// The fused kernel's warp that names each tile to the consumers, and counts its pairs. Beside
+// 16-bit operands, masks of 0 and 1 are counted as bits, since that leaves the tensor cores alone.
 #pragma once
 
 #include "opm/cuda/fused/shared.cuh"
@@ -124,7 +124,7 @@ __device__ void write_ledgers(const Problem& p, const Job& job, Shared<F>& share
       const int pair = (quad_index() + e / 2 * 8) * kTileColumns + 2 * lane_in_quad() + e % 2;
       PairFactors<float> factors = factors_of<typename F::T>(p, sum[e]);
       if (F::kShrinks) {
-        ledger.shrink[pair] = __fdividef(1, larger(sum[e], 1.0F));
+        ledger.shrink[pair] = __fdividef(1, larger(fabsf(sum[e]), 1.0F));
         factors.scale /= static_cast<float>(ledger.shrink[pair]);
       }
       // Residues that share no row have no product, but quantising leaves them some noise.
