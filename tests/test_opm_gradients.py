@@ -116,6 +116,14 @@ def test_many_blocks_and_rounds(opm_device, keep_bytes):
     assert_accurate_gradients(*inputs, "esmfold", keep_bytes=keep_bytes)
 
 
+@pytest.mark.parametrize("keep_bytes", [KEEP, RECOMPUTE])
+@pytest.mark.parametrize(("batch", "residues", "H"), [(2, 45, 32), (5, 7, 8)])
+def test_short_rows_of_pairs_on_the_cpu(keep_bytes, batch, residues, H):
+    """They are joined, in several blocks or over several items."""
+    inputs = problem("cpu", torch.float64, (batch, 66, residues, 8), H, 90)
+    assert_accurate_gradients(*inputs, "esmfold", keep_bytes=keep_bytes)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("batch", "residues", "c_z"), [(3, 21, 13), (1, 150, 200), (2, 601, 128)])
 def test_a_single_sequence(cuda, dtype, batch, residues, c_z):

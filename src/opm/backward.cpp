@@ -109,6 +109,13 @@ class Backward {
                           pairs);
     }
     if (!call_.kept) multiply(outer_product(setup_, block, p_.padded_depth, call_.intermediate));
+    if (call_.joined) {
+      const int64_t pairs = rows * block.pitch;
+      swap_axes(call_.kept ? kept_block(setup_, p_, block, call_.kept) : call_.intermediate,
+                call_.joined, rows, width, block.pitch * size_of(types_.outer),
+                call_.plan.device.threads);
+      return add_to_parts(g, {call_.joined, types_.outer, pairs, 0, true}, 1, pairs);
+    }
     PairBlock strip = block;
     if (call_.kept) strip.pitch = static_cast<int>(call_.plan.block.columns);
     for (; strip.first_column < block.pitch; strip.first_column += strip.pitch) {
@@ -127,16 +134,28 @@ class Backward {
         .shifted(offset);
   }
 
-  void general_block(const ScaleJob& job) {
-    const PairBlock& block = job.block;
-    const int64_t columns = block.pitch, row_size = H_ * H_ * columns;
+  // Leaves dO in `to`: [rows, (h, k), columns].
+  void differentiate_outer(const ScaleJob& job, int64_t rows, int64_t columns, void* to) {
     multiply({H_ * H_,
               columns,
               c_z_,
               {p_.weights.out_weight, types_.operand, H_ * H_, 0, true},
               {job.scaled, types_.operand, c_z_, columns * c_z_, true},
-              {call_.intermediate, types_.operand, columns, row_size},
-              int64_t{block.items} * job.padded_rows});
+              {to, types_.operand, columns, H_ * H_ * columns},
+              rows});
+  }
+
+  void general_block(const ScaleJob& job) {
+    const PairBlock& block = job.block;
+    const int64_t columns = block.pitch, row_size = H_ * H_ * columns,
+                  rows = int64_t{block.items} * job.padded_rows;
+    if (call_.joined) {
+      differentiate_outer(job, 1, rows * columns, call_.joined);
+      swap_axes(call_.joined, call_.intermediate, H_ * H_, rows, columns * size_of(types_.operand),
+                call_.plan.device.threads);
+    } else {
+      differentiate_outer(job, rows, columns, call_.intermediate);
+    }
     const Matrix outer{call_.intermediate, types_.operand, H_ * columns,
                        job.padded_rows * row_size};
     const Matrix a = projection(setup_, block, Side::a), b = projection(setup_, block, Side::b);

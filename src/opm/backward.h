@@ -32,6 +32,7 @@ struct BackwardCall : Setup {
   CellJob cell;             // but for its cells, and its sides
   int64_t cells_at_once;
   void* intermediate;  // a block's outer products or folded side, and then its gradient
+  void* joined;        // general: the same as one row (joins_rows()), or null
   void* b_parts;       // shallow: [H, cells of the block, H]
 
   Parts out_weight, out_bias, moments;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "opm/backward.h"
+#include "opm/general.h"
 #include "opm/validate.h"
 
 namespace scifuse::opm {
@@ -131,6 +132,8 @@ void lay_out_pairs(Arena& arena, BackwardCall& call, bool needs_weight, bool sin
   const bool recomputes = needs_weight && call.plan.kept_bytes == 0;
   if (recomputes && types.outer != types.operand)
     call.scale.widened = arena.take<float>(pairs * c_z);
+  if (joins_rows(call.plan, p))
+    call.joined = arena.take_bytes(pairs * H * H * size_of(types.outer));
   if (recomputes || needs_sides)
     call.intermediate =
         arena.take_bytes(pairs * H * H * size_of(recomputes ? types.outer : types.operand));
@@ -189,9 +192,10 @@ BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs&
   if (cuda) call.library = {arena.take_bytes(kBackwardLibraryBytes), kBackwardLibraryBytes};
 
   const int64_t c_z = p.padded_pair_channels, rows = plan.block.items * plan.block.rows;
-  call.out_weight = take_parts(arena, call, wanted[kOutWeight],
-                               plan.path == Path::shallow ? 1 : smaller<int64_t>(rows, 16),
-                               c_z * call.outer_hidden * call.outer_hidden);
+  call.out_weight = take_parts(
+      arena, call, wanted[kOutWeight],
+      plan.path == Path::shallow || joins_rows(forward, p) ? 1 : smaller<int64_t>(rows, 16),
+      c_z * call.outer_hidden * call.outer_hidden);
   const bool single_row = takes_single_row(plan, args, p);
   if (single_row) {
     const int64_t parts = plan.block.items * plan.block.columns;

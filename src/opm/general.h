@@ -4,10 +4,13 @@
 // [i, (h, k), j]. That is already a matrix for each i, so nothing is permuted before W is applied.
 #pragma once
 
+#include <cstring>
+
 #include <utility>
 
 #include "opm/gemm.h"
 #include "opm/layout.h"
+#include "runtime/threads.h"
 
 namespace scifuse::opm {
 
@@ -99,22 +102,40 @@ inline void* outer_of(const Call& call, const Problem& p, const PairBlock& block
   return call.kept ? kept_block(call, p, block, call.kept) : call.intermediate[thread];
 }
 
-// Leaves W O in `products`: [items, rows, pitch, padded_pair_channels].
-template <class Multiply>
-void multiply_block(const Call& call, const PairBlock& block, int depth, void* outer,
-                    void* products, Multiply multiply) {
+// Leaves W O in `products`: [rows, columns, padded_pair_channels].
+inline Gemm out_product(const Call& call, int64_t rows, int64_t columns, const void* outer,
+                        void* products) {
   const Problem& p = call.problem;
   const Types& types = call.types;
-  const int64_t H = p.padded_hidden, c_z = p.padded_pair_channels, columns = block.pitch;
-  multiply(outer_product(call, block, depth, outer));
-  multiply(Gemm{columns,
-                c_z,
-                H * H,
-                {outer, types.outer, columns, H * H * columns, true},
-                {p.weights.out_weight, types.outer, H * H, 0, true},
-                {products, types.accumulator, c_z, columns * c_z},
-                int64_t{block.items} * block.rows,
-                call.allow_tf32 || types.outer != types.operand});
+  const int64_t H = p.padded_hidden, c_z = p.padded_pair_channels;
+  return {columns,
+          c_z,
+          H * H,
+          {outer, types.outer, columns, H * H * columns, true},
+          {p.weights.out_weight, types.outer, H * H, 0, true},
+          {products, types.accumulator, c_z, columns * c_z},
+          rows,
+          call.allow_tf32 || types.outer != types.operand};
+}
+
+// The CPU's library packs W anew for each row of pairs. Where rows are this short, it is quicker to
+// copy a block's into one long row, [(h, k), (i, j)].
+inline bool joins_rows(const Plan& plan, const Problem& p) {
+  return !plan.device.is_cuda() && p.side[1].count <= smaller(64, p.pair_channels / 2) &&
+         plan.block.columns == p.side[1].count;
+}
+
+// From [outer, inner, run] to [inner, outer, run], on the CPU. `run` is in bytes.
+inline void swap_axes(const void* from, void* to, int64_t outer, int64_t inner, int64_t run,
+                      int threads = 1) {
+  const int64_t share = ceil_div(512, outer);
+  parallel_for(ceil_div(inner, share), threads, [&](int64_t task, int) {
+    for (int64_t y = task * share; y < smaller((task + 1) * share, inner); ++y) {
+      for (int64_t x = 0; x < outer; ++x)
+        std::memcpy(static_cast<std::byte*>(to) + (y * outer + x) * run,
+                    static_cast<const std::byte*>(from) + (x * inner + y) * run, run);
+    }
+  });
 }
 
 }  // namespace scifuse::opm

@@ -1,6 +1,6 @@
 #include <utility>
 
-#include "opm/layout.h"
+#include "opm/general.h"
 #include "opm/paths.h"
 
 namespace scifuse::opm {
@@ -65,6 +65,7 @@ void lay_out_general(Arena& arena, Call& call) {
   const int64_t pairs = (cuda ? block.items : 1) * block.rows * block.columns;
   const int64_t outer = int64_t{p.padded_hidden} * p.padded_hidden * size_of(call.types.outer);
   call.intermediate = PerThread::take(arena, plan, plan.kept_bytes > 0 ? 0 : pairs * outer);
+  if (joins_rows(plan, p)) call.joined = PerThread::take(arena, plan, pairs * outer);
   call.products = PerThread::take(arena, plan, pairs * p.padded_pair_channels * accumulator);
   call.counts = PerThread::take(
       arena, plan, (cuda ? block.items * p.side[0].padded * block.columns : pairs) * accumulator);

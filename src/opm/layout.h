@@ -13,6 +13,7 @@ struct Call : Setup {
 
   // What a CPU thread, or the GPU, needs for one block of pairs.
   PerThread intermediate;  // the outer products, or the side that W is folded into
+  PerThread joined;        // the outer products as one row, if joins_rows()
   PerThread products;
   PerThread counts;  // on a GPU, of all the rows at once
 };

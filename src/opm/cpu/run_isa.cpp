@@ -53,7 +53,14 @@ void general_block(const Call& call, const Problem& p, const PairBlock& block, i
   if (block.first_row < live_count(p.side[0], live) &&
       block.first_column < live_count(p.side[1], live)) {
     cpu_gemm(count_product(call, block, live.depth));
-    multiply_block(call, block, live.depth, outer, products, cpu_gemm);
+    cpu_gemm(outer_product(call, block, live.depth, outer));
+    if (joins_rows(call.plan, p)) {
+      swap_axes(outer, call.joined[thread], block.rows, int64_t{p.hidden} * p.hidden,
+                block.pitch * sizeof(Real));
+      cpu_gemm(out_product(call, 1, pairs, call.joined[thread], products));
+    } else {
+      cpu_gemm(out_product(call, block.rows, block.pitch, outer, products));
+    }
   } else {
     std::fill_n(static_cast<Real*>(block.counts), pairs, Real(0));
     std::fill_n(products, pairs * p.pair_channels, Real(0));

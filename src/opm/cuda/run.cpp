@@ -44,8 +44,10 @@ void run_general(const Queue& queue, const Call& call, const Problem& p) {
   for (int64_t index = 0; index < blocks_per_item(p, call.plan.block); ++index) {
     const PairBlock block =
         with_counts(call, block_at(p, call.plan.block, index, call.counts[0]), multiply);
-    multiply_block(call, block, p.padded_depth, outer_of(call, p, block, 0), call.products[0],
-                   multiply);
+    void* const outer = outer_of(call, p, block, 0);
+    multiply(outer_product(call, block, p.padded_depth, outer));
+    multiply(
+        out_product(call, int64_t{block.items} * block.rows, block.pitch, outer, call.products[0]));
     launch_finish(queue, p, block, call.products[0]);
   }
 }
