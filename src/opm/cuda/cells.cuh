@@ -217,10 +217,11 @@ class Cells {
 
   // Gives each cell's channels past the last this value.
   __device__ void pad(Eight<Real> (&x)[2], int first, const Real (&value)[2]) const {
-    if (Runs > 0 || first + 32 <= p_.channels) return;
-    SCIFUSE_UNROLL
-    for (int e = 0; e < 16; ++e) {
-      if (own_channel(first) + e % 8 >= p_.channels) x[e / 8].element[e % 8] = value[e / 8];
+    if (Runs == 0 && first + 32 > p_.channels) {
+      SCIFUSE_UNROLL
+      for (int e = 0; e < 16; ++e) {
+        if (own_channel(first) + e % 8 >= p_.channels) x[e / 8].element[e % 8] = value[e / 8];
+      }
     }
   }
 
