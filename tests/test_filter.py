@@ -317,6 +317,15 @@ def test_tiny_filters_side_by_side_equal_tiled_ones(device, dtype, count, size):
     np.testing.assert_allclose(runs[0][0].variance, runs[1][0].variance, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("count", [100, 1025, 3000])
+def test_moments_survive_huge_log_weights(smc_device, dtype, count):
+    model = smc.LinearGaussian(A=1, C=1, Q=1, R=1e-30, initial_mean=100, initial_cov=1)
+    result = smc.filter(model, [100.5], num_particles=count, key=0, device=smc_device, dtype=dtype)
+    nearest = result.particles[abs(result.particles - 100.5).argmin()]
+    np.testing.assert_allclose(result.mean[0], nearest, atol=1e-4)
+
+
 _NARROW = {
     "scalar": smc.models.StochasticVolatility(),
     "four": smc.models.BearingsOnly(obs_noise=0.5),
@@ -351,3 +360,20 @@ def test_a_large_batch_has_the_bits_of_a_small_one(cuda, name, dtype):
             np.testing.assert_array_equal(
                 getattr(many, field)[:4], getattr(few, field)[:, 3:], field
             )
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("scalar", 16_384), ("built-in", 12_288), ("four", 8192)]
+)
+@pytest.mark.parametrize(("steps", "threshold"), [(0, 1), (5, 0), (5, 1)])
+def test_the_largest_filters_that_one_block_holds(cuda, name, count, steps, threshold):
+    y = np.random.default_rng(0).normal(2.9, 0.3, size=(200, steps, 1))
+    model = _NARROW[name]
+    if name == "built-in":
+        model = smc.LinearGaussian(A=0.9, C=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+    options = {"key": 1, "device": cuda, "dtype": "float32", "keep": "likelihood"}
+    many, few = (
+        smc.filter(model, own, num_particles=count, ess_threshold=threshold, **options)
+        for own in (y, y[:4])
+    )
+    assert_same_bits([own[:4] for own in fields(many, FINAL)], fields(few, FINAL))

@@ -1,5 +1,5 @@
-// The elementary functions of a model, for a float, a double or a SIMD batch of either. They are
-// those of the C library, of CUDA and of xsimd, and treat infinities and NaN as NumPy does.
+// The elementary functions of a model, for a float, a double or a SIMD batch of either. Most
+// are those of the C library, of CUDA and of xsimd. They treat infinities and NaN as NumPy does.
 #pragma once
 
 #ifdef __CUDACC__

@@ -10,7 +10,7 @@ namespace scifuse::smc {
 struct Occasion {
   uint32_t item;
   int64_t step;
-  bool fresh;  // if not, the scratch still holds what was prepared for the step before
+  bool fresh;  // if not, the scratch holds what was prepared for an earlier step of this model
 };
 
 // A model is a view of one filter's parameters at one time, which prepare() first turns into

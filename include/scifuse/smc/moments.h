@@ -35,8 +35,9 @@ SCIFUSE_INLINE Moments merge_moments(const WeightSum& filter, const WeightSum* s
       const WeightSum own = sums[tile];
       const double value = term(own.total / kWeightUnit, moments_of(tile));
       // A tile that has no weight may hold anything.
-      sum += own.exponent > filter.exponent - 100 ? rescaling(own.exponent, filter.exponent) * value
-                                                  : 0;
+      sum += own.exponent - filter.exponent > -100
+                 ? rescaling(own.exponent, filter.exponent) * value
+                 : 0;
     });
     return Team::scan(sum).total * share;
   };

@@ -21,7 +21,7 @@ const void* struct_kernel(KernelKind kind, int width, int spread) {
   using Held = Traced<StructProgram<M>, planned_width(M::kStateSize, false)>;
   offer.template operator()<Held>();
   // A narrow state fits every card's shared memory, unless the observation is very long.
-  if constexpr (!shape_of<Held>().narrow() || sizeof(StructShared<M>) > 16 << 10)
+  if constexpr (!shape_of<Held>().narrow() || sizeof(StructShared<M>) > 14 << 10)
     offer.template operator()<Traced<StructProgram<M>, 0>>();
   // Only the compact kernel leaves a single component unpadded.
   using Single = Traced<StructProgram<M>, 1>;
