@@ -144,6 +144,24 @@ def test_an_interrupted_run_goes_on_as_one(stop):
         smc.pmmh(built_in(), NILE[:20], priors=PRIORS, start=part, num_chains=6, **options)
     with pytest.raises(ValueError, match="checksum of the observations"):
         smc.pmmh(built_in(), NILE[:21], priors=PRIORS, start=part, **options)
+    with pytest.raises(ValueError, match="checksum of the fixed parameters"):
+        smc.pmmh(built_in(state_offset=1), NILE[:20], priors=PRIORS, start=part, **options)
+    with pytest.raises(ValueError, match="priors differs"):
+        smc.pmmh(built_in(), NILE[:20], priors=PRIORS | {"Q": stats.expon()}, start=part, **options)
+
+
+def test_a_negative_variance_is_rejected():
+    options = {"num_particles": 5, "num_warmup": 100, "num_draws": 400, "key": 0}
+    priors = {"Q": lambda q: -q, "R": lambda r: -r}
+    fit = smc.pmmh(built_in(Q=1.0, R=1.0), [np.nan], priors=priors, **options)
+    for draws in fit.posterior.values():
+        assert draws.min() > 0
+        assert abs(draws.mean() - 1) < 0.2
+
+
+def test_if2_refuses_several_starts_for_one_series():
+    with pytest.raises(ValueError, match="would count several times"):
+        smc.if2(built_in(Q=np.ones((4, 1, 1))), NILE, step_sizes={"Q": 0.1}, num_particles=5)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +175,8 @@ def test_an_interrupted_run_goes_on_as_one(stop):
         (built_in(), {"priors": {"Q": lambda x: 0.0}}, "keep their first axis"),
         (built_in(), {"priors": {"Q": stats.uniform()}, "transforms": {"Q": None}}, "no density"),
         (built_in(), {"priors": PRIORS, "num_chains": 0}, "num_chains"),
+        (built_in(Q=np.ones((4, 1, 1))), {"priors": PRIORS}, "would count several times"),
+        (built_in(), {"priors": {"A": stats.norm([0, 1, 2])}}, "no more numbers"),
     ],
 )
 def test_bad_calls(model, options, message):

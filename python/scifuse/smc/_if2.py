@@ -23,7 +23,7 @@ from scifuse.smc._options import check_options, progress_bar, seed_of
 from scifuse.smc._resample import resample
 from scifuse.smc._run import DEFAULTS, TracedRun, equally_weighted
 from scifuse.smc._trace.request import Walker
-from scifuse.smc._unknowns import Unknowns, on_host
+from scifuse.smc._unknowns import Unknowns, check_panel, on_host
 
 
 class If2Result(NamedTuple):
@@ -179,6 +179,7 @@ def if2(
     )
     settings |= {"keep": "likelihood", "dtype": type_name(trial.particles.dtype)}
     shape = tuple(trial.log_likelihood.shape)
+    check_panel(observations, shape)
     panel = [_Series(unknowns, data, shape, index) for index in np.ndindex(shape)]
     walkers = tuple(
         Walker(

@@ -16,17 +16,12 @@ from scifuse.smc._inputs import at_least, read
 from scifuse.smc._options import check_options, progress_bar, seed_of
 from scifuse.smc._ranks import Alone, Ranks
 from scifuse.smc._transforms import Interval
-from scifuse.smc._unknowns import (
-    Unknowns,
-    on_host,
-    total_over_rest,
-)
+from scifuse.smc._unknowns import Unknowns, check_panel, on_host, total_over_rest
 
 # Noise in the likelihood lowers the best rate of acceptance from 0.23 (Sherlock et al., 2015).
 _ACCEPTANCE = 0.15
 # Warm-up estimates the posterior's covariance this often, from the later half of its draws.
 _WINDOW = 20
-_DATA = "the checksum of the observations"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,12 +85,14 @@ class _Sampler:
                 # A value that has been rounded onto its bound is not one that z stands for.
                 value = values[unknown.name]
                 rounded = ~np.isfinite(total_over_rest(unknown.transform.free(value)))
+                rounded |= total_over_rest(value < unknown.least) > 0
                 value[rounded], total[rounded] = unknown.transform.value(unknown.first), -math.inf
                 density = np.asarray(self.priors[unknown.name](value), float)
-                if density.shape[:1] != (len(z),):
+                if density.shape[:1] != (len(z),) or density.size > value.size:
                     raise ValueError(
                         f"the prior of {unknown.name} gives shape {density.shape} for values of "
-                        f"shape {value.shape}; expected it to keep their first axis"
+                        f"shape {value.shape}; expected it to keep their first axis, and "
+                        "to give no more numbers"
                     )
                 total += total_over_rest(density) + total_over_rest(
                     unknown.transform.log_jacobian(own)
@@ -220,21 +217,25 @@ def pmmh(
         "num_chains": num_chains,
         "num_warmup": num_warmup,
     }
-    values = on_host(read("observations", observations).array).astype(np.float32)
-    checksum = zlib.crc32(np.nan_to_num(values).tobytes())
+    problem = {
+        "parameters": layout,
+        "the checksum of the observations": _checksum({"observations": observations}),
+        "the checksum of the fixed parameters and inputs": _checksum(
+            unknowns.fixed() | {name: options.get(name) for name in ("inputs", "y_prev")}
+        ),
+    }
     if start is None:
         settings: dict[str, Any] = {
             "key": seed_of(key),
             "num_chains": at_least("num_chains", 16 if num_chains is None else num_chains, 1),
             "num_warmup": at_least("num_warmup", 500 if num_warmup is None else num_warmup, 0),
-            "parameters": layout,
-            _DATA: checksum,
+            **problem,
         }
     elif not isinstance(start, PmmhResult):
         raise TypeError(f"start is a {type(start).__name__}; expected the result of smc.pmmh")
     else:
         settings = start._chains["settings"]
-        for name, value in (given | {"parameters": layout, _DATA: checksum}).items():
+        for name, value in (given | problem).items():
             if value not in (None, settings.get(name, value)):
                 raise ValueError(f"{name} is {value}, but start has {settings[name]}")
     warmup: int = settings["num_warmup"]
@@ -248,7 +249,10 @@ def pmmh(
         if key is None and start is None:
             settings["key"] = drawn
         sampler = _Sampler(unknowns, priors, run, settings["key"], ranks)
+        check_panel(observations, sampler.trial.shape)
         turns = [] if start is None else _unpacked(start._chains)
+        if turns and not np.allclose(sampler.log_prior(turns[-1].z), turns[-1].log_prior):
+            raise ValueError("priors differs from those that start was drawn with")
         ranks.check_same(
             settings
             | {
@@ -279,6 +283,15 @@ def pmmh(
     }
     chains |= {"settings": settings, "root": turns[-1].root, "scale": turns[-1].scale}
     return PmmhResult(unknowns.values(z.copy()), statistics, len(turns) < end, chains)
+
+
+def _checksum(arrays: Mapping[str, Any]) -> int:
+    total = 0
+    for name, array in arrays.items():
+        if array is not None:
+            values = on_host(read(name, array).array).astype(np.float32)
+            total = zlib.crc32(np.nan_to_num(values).tobytes(), total)
+    return total
 
 
 def _support(prior: Any) -> Any:

@@ -21,6 +21,7 @@ class Unknown(NamedTuple):
     transform: Transform
     first: Any  # its free coordinates in the given model
     place: slice  # in the vector
+    least: float  # that makes a model
 
 
 def on_host(array: Any) -> Any:
@@ -62,8 +63,17 @@ class Unknowns:
             if not np.isfinite(first).all():
                 raise ValueError(f"{name} starts at {value}; expected it strictly within {given!r}")
             place = slice(self.size, self.size + first.size)
-            self.each.append(Unknown(name, ranks[name], transform, first, place))
+            least = -math.inf
+            if isinstance(model, LinearGaussian) and name in COVARIANCES:
+                least = math.ulp(0) if COVARIANCES[name] else 0
+            self.each.append(Unknown(name, ranks[name], transform, first, place, least))
             self.size = place.stop
+
+    def fixed(self) -> dict[str, Any]:
+        """The parameters that do not move."""
+        model, moving = self.model, {unknown.name for unknown in self.each}
+        given = model._inputs if isinstance(model, LinearGaussian) else parameters_of(model).inputs
+        return {own.name: own.array for own in given if own and own.name not in moving}
 
     def first(self) -> Any:
         return np.concatenate([unknown.first.ravel() for unknown in self.each])
@@ -89,3 +99,13 @@ class Unknowns:
 def total_over_rest(array: Any) -> Any:
     """Sums all axes but the first."""
     return array.reshape(len(array), math.prod(array.shape[1:])).sum(1)
+
+
+def check_panel(observations: Any, panel: tuple[int, ...]) -> None:
+    """`panel` is the batch of the given model's filter."""
+    shape = tuple(read("observations", observations).array.shape)
+    if math.prod(shape[:-2]) < math.prod(panel):
+        raise ValueError(
+            f"observations has shape {shape}, but the model and inputs make a batch of {panel}, "
+            "so a series would count several times. Give the model one value to start from"
+        )
