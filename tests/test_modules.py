@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.nn.utils import parametrizations, prune
 
 from opm_reference import exact, relative_error
 from scifuse import smc
@@ -131,6 +132,24 @@ def test_opm_module_uses_its_convention_and_current_weights(device, convention):
             module.out_proj.weight.normal_()
             weights = [w for layer in layers for w in (layer.weight, layer.bias)]
             assert relative_error(module(msa, mask), exact(msa, mask, weights, convention)) < 1e-6
+
+
+def test_opm_module_refuses_layers_that_compute_more():
+    class Shifted(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    layer, msa = OuterProductMean(8, 8, 4), torch.randn(2, 3, 8)
+    prune.l1_unstructured(layer.out_proj, "weight", 0.5)
+    with pytest.raises(TypeError, match="weight is computed by a hook"):
+        layer(msa)
+    prune.remove(layer.out_proj, "weight")
+    expected = layer(msa)
+    parametrizations.weight_norm(layer.proj_b)
+    torch.testing.assert_close(layer(msa), expected)
+    layer.proj_a = Shifted(8, 4)
+    with pytest.raises(TypeError, match="proj_a is a Shifted"):
+        layer(msa)
 
 
 def test_opm_module_refuses_what_it_would_ignore():

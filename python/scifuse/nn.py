@@ -15,6 +15,7 @@ from scifuse.smc._torch import agree, as_tensors
 __all__ = ["OuterProductMean", "ParticleFilterStep"]
 
 
+_PLAIN_FORWARDS = (nn.Linear.forward, nn.LayerNorm.forward)
 _STEP_INPUTS = ("particles", "log_weights", "observation", "A", "C")
 
 
@@ -75,7 +76,14 @@ class ParticleFilterStep(nn.Module):
 
 def _own(module: nn.Module, name: str, store: dict[str, Any]) -> Any:
     """`getattr(module, name)`, without the microsecond that a module's own look-up takes."""
-    return store[name] if name in store else getattr(module, name)
+    if name in store:
+        return store[name]
+    if module._forward_pre_hooks:
+        raise TypeError(
+            f"a layer's {name} is computed by a hook, which would not run; use prune.remove, or "
+            "torch.nn.utils.parametrizations"
+        )
+    return getattr(module, name)
 
 
 def _noise(deviation: Any, matrix: Tensor) -> tuple[Tensor | None, float]:
@@ -148,7 +156,7 @@ class OuterProductMean(nn.Module):
         for name in ("layer_norm", "proj_a", "proj_b", "out_proj"):
             layer = layers[name]
             # Only the parameters are used, so a wrapper's own forward would be skipped silently.
-            if not isinstance(layer, (nn.Linear, nn.LayerNorm)):
+            if type(layer).forward not in _PLAIN_FORWARDS:
                 raise TypeError(f"{name} is a {type(layer).__name__}; expected torch's own layer")
             store = layer._parameters
             weights += (_own(layer, "weight", store), _own(layer, "bias", store))
