@@ -108,6 +108,22 @@ def test_step_operator_is_well_formed(device):
     torch.library.opcheck(torch.ops.scifuse.smc_step.default, arguments)
 
 
+def test_tensors_of_no_axes(device):
+    q, y = torch.ones((), device=device), torch.randn(5, device=device)
+
+    def make():
+        return smc.LinearGaussian(A=1, C=1, Q=q, R=q, initial_mean=0, initial_cov=1)
+
+    def likelihood(model):
+        return smc.filter(model, y, num_particles=50, key=0).log_likelihood
+
+    model = make()
+    compiled = torch.compile(likelihood, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        assert compiled(model) == likelihood(make())
+        q.data = q.data + 1
+
+
 def test_series_and_resampling(device):
     _, log_w, _, A, C, Q, R = problem(device, (), 50, 3, 2)
     model = smc.LinearGaussian(A=A, C=C, Q=Q, R=R, initial_mean=A[0], initial_cov=Q)

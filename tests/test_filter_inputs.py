@@ -1,5 +1,6 @@
 """What `smc.filter` accepts and refuses, and how it behaves inside a program."""
 
+import copy
 import signal
 import time
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from scifuse import smc
+from scifuse._adapters.numpy import cuda_index
 from series_reference import FINAL, SUMMARIES, fields, random_model, random_series
 from smc_reference import assert_same_bits
 
@@ -34,6 +36,9 @@ def test_observations_as_users_have_them(device):
         np.ma.masked_equal([1, 2, 3], 2),
         pd.Series([1, None, 3], dtype="Int64"),
         [1, None, 3],
+        np.array([1, None, 3]),
+        list(np.ma.masked_equal([[1], [2], [3]], 2)),
+        [[own] for own in np.ma.masked_equal([1, 2, 3], 2)],
     ):
         assert_same_bits(fields(run(y, device=device), FINAL), fields(gap, FINAL))
 
@@ -44,6 +49,35 @@ def test_a_table_of_mixed_and_nullable_columns():
     assert (
         run(table, model).log_likelihood == run([[1, 0.5, 1], [np.nan, 2, 0]], model).log_likelihood
     )
+
+
+def test_a_tensor_of_no_axes_is_read_at_every_call(device):
+    q = torch.ones((), dtype=torch.float64, device=device, requires_grad=True)
+    with torch.no_grad():
+        model = smc.LinearGaussian(**SCALAR | {"Q": q})
+    q.data = q.data + 8
+    matrix = q.detach().reshape(1, 1).clone().requires_grad_()
+    found = smc.filter(model, [1, 2, 3], num_particles=50, key=0).log_likelihood
+    expected = run(model={"Q": matrix}).log_likelihood
+    assert found == expected
+    assert torch.autograd.grad(found, q)[0] == torch.autograd.grad(expected, matrix)[0]
+    assert copy.deepcopy(smc.LinearGaussian(**SCALAR | {"Q": q.detach()})).Q.tolist() == [[9]]
+
+
+def test_reading_a_copys_history_leaves_the_original(device):
+    result = run(keep="history", device=device)
+    assert_same_bits(copy.copy(result).history, result.history)
+    np.testing.assert_allclose(np.exp(result.history.log_weights).sum(-1), 1)
+
+
+def test_a_tensors_key_samples_from_numpys_result():
+    assert_same_bits([run().sample(9, key=torch.tensor(4))], [run().sample(9, key=4)])
+
+
+def test_a_gpu_with_no_index_is_torchs_current_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert [cuda_index(name) for name in ("cuda", "cuda:0", "cpu")] == [3, 0, None]
 
 
 def test_strided_tensors_equal_numpy(device):

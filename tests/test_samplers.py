@@ -38,6 +38,18 @@ CONTINUOUS = {
         [(0.003, 1), (0.2, 5), (0.999, 1), (1, 2), (3.7, 0.1), (400, 1), (3e7, 1)],
         [(-1, 1), (1, -1), (NAN, 1), (INF, 1)],
     ),
+    "standard_exponential": (
+        lambda r, a, b: a * r.standard_exponential(),
+        lambda a, b: stats.expon(scale=a),
+        [(1, 0)],
+        [(NAN, 0)],
+    ),
+    "standard_gamma": (
+        lambda r, a, b: r.standard_gamma(a),
+        lambda a, b: stats.gamma(a),
+        [(0.4, 0), (6, 0)],
+        [(-1, 0)],
+    ),
     "gamma_noise": (
         lambda r, a, b: r.gamma_noise(a, b),
         lambda a, b: stats.gamma(b / a**2, scale=a**2),

@@ -97,6 +97,24 @@ def test_without_a_density_paths_follow_their_ancestors(device):
     assert s.method == "ancestors"
 
 
+def test_autocast_and_tf32_change_no_bit(device):
+    one = torch.ones((), device=device)
+    model = smc.LinearGaussian(A=one, C=1, Q=0.01, R=0.01, initial_mean=1000, initial_cov=0.01)
+
+    def run():
+        y = smc.simulate(model, 20, key=0).observations
+        return y, smc.smooth(model, y, num_particles=300, key=1).paths
+
+    expected = run()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device):
+            found = run()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_failure_stays_in_its_row(device):
     s = smc.smooth(Level(noise=[30, -1]), NILE[:5], num_particles=20, num_paths=50, device=device)
     assert np.isfinite(s.paths[0]).all()

@@ -34,6 +34,10 @@ def loaded(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, None)
 
 
+def is_eager_tensor(array: Any) -> bool:
+    return first_tensor((array,)) is not None and not loaded("torch.compiler", "is_compiling")()
+
+
 def first_tensor(arrays: Iterable[Any]) -> Any:
     """The first torch tensor among `arrays`, or None."""
     kind = loaded("torch", "Tensor")
@@ -82,7 +86,7 @@ def uncompiled(
 
 
 def library_of(array: Any) -> Any:
-    """An array's adapter. Each has `xp`, `astype`, `take_along` and `precisely`."""
+    """An array's adapter. Each has `xp`, `astype`, `take_along` and a full-precision `matmul`."""
     if first_tensor((array,)) is not None:
         import scifuse._adapters.torch as torch_adapter
 

@@ -19,6 +19,11 @@ def precisely() -> Any:
     return jax.default_matmul_precision("highest")
 
 
+def matmul(a: Any, b: Any) -> Any:
+    with precisely():
+        return a @ b
+
+
 def declared_float(name: str, array: Any) -> str | None:
     """Its floating type, unless that is weak: such an array stands for a Python number."""
     if jnp.issubdtype(array.dtype, jnp.floating):

@@ -1,6 +1,5 @@
 """NumPy arrays, and whatever NumPy can turn into one."""
 
-import contextlib
 import functools
 import re
 from typing import Any
@@ -13,7 +12,8 @@ from scifuse._adapters import loaded
 
 xp = np
 take_along = np.take_along_axis
-precisely = contextlib.nullcontext
+matmul = np.matmul
+_NUMBERS = frozenset((int, float))
 _dtype = functools.cache(np.dtype)  # NumPy parses a type's name at each use
 
 
@@ -30,13 +30,20 @@ def _from_objects(array: NDArray[Any]) -> NDArray[Any]:
     return np.where(gaps, np.nan, array).astype(float)
 
 
+def _unmasked(value: Any) -> Any:
+    """NumPy would drop the masks of the arrays in a list."""
+    if isinstance(value, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(value), np.nan, value.data)
+    if isinstance(value, list | tuple) and not _NUMBERS.issuperset(map(type, value)):
+        return [_unmasked(item) for item in value]
+    return value
+
+
 def as_array(name: str, value: Any) -> NDArray[Any]:
     """`value` as real numbers that the core can read. Masked and absent entries become NaN."""
-    if type(value) is not np.ndarray:
+    if type(value) is not np.ndarray or value.dtype.kind == "O":
         try:
-            if isinstance(value, np.ma.MaskedArray):
-                value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
-            array = np.asarray(value)
+            array = np.asarray(_unmasked(value))
             value = _from_objects(array) if array.dtype == object and array.ndim > 0 else array
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} is not an array: {error}") from None
@@ -83,7 +90,11 @@ def cuda_index(device: Any) -> int | None:
     match = re.fullmatch(r"cuda(?::(\d{1,4}))?", str(device))
     if match is None:
         raise ValueError(f"device is {device!r}; expected 'cpu', 'cuda' or 'cuda:<index>'")
-    return int(match[1] or 0)
+    if match[1]:
+        return int(match[1])
+    # As for tensors, so that each rank of a job has its own.
+    started = loaded("torch.cuda", "is_initialized")
+    return int(loaded("torch.cuda", "current_device")()) if started and started() else 0
 
 
 def upload(array: NDArray[Any], index: int) -> _core.DeviceArray:

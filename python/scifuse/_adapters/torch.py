@@ -1,6 +1,5 @@
 """torch tensors, and the library that holds our operators."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -23,7 +22,11 @@ _library = torch.library.Library("scifuse", "DEF")
 
 
 xp = torch
-precisely = contextlib.nullcontext
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """In float64, which neither autocast nor TF32 rounds."""
+    return (a.double() @ b.double()).to(a.dtype)
 
 
 def astype(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from scifuse._adapters.xla import summed_to
 from scifuse.smc._backend import fetch
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import Run
-from scifuse.smc._score import scores, size_of, weighted, when_any
+from scifuse.smc._score import scores, weighted, when_any
 
 _DATA = ("observations", "inputs", "y_prev")
 
@@ -32,7 +32,7 @@ def attach(result: FilterResult, run: Run, data: tuple[Any, Any, Any]) -> None:
     groups = fields, dict(zip(_DATA, data, strict=True)), dict(run.settings)
     traced = tuple({name: x for name, x in own.items() if is_traced(x)} for own in groups)
     known = tuple({name: x for name, x in own.items() if not is_traced(x)} for own in groups)
-    cls, size = type(run.model), size_of(result)
+    cls, size = type(run.model), result._size()
 
     def forward(log_likelihood: Any, given: Any) -> Any:
         values = jax.tree.map(lambda x: jnp.asarray(x.value), (log_likelihood, given))

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from scifuse import _core
+from scifuse._adapters import is_eager_tensor, trees
 from scifuse._adapters import numpy as numpy_adapter
-from scifuse._adapters import trees
 from scifuse.smc._inputs import REALS, Input, read, rows_of
 
 # In the order that the core takes them. The first seven may vary with time.
@@ -63,6 +63,10 @@ class LinearGaussian:
     # Host parameters as the kernels take them, by type and device.
     _converted: dict[Any, Any] = dataclasses.field(init=False, repr=False)
 
+    # A model that has tensors of no axes has its own of these.
+    _scalars: ClassVar[dict[str, Any]] = {}
+    _first_inputs: ClassVar[tuple[Input | None, ...]] = ()
+
     def __post_init__(self) -> None:
         varying = (
             (self.time_varying,) if isinstance(self.time_varying, str) else tuple(self.time_varying)
@@ -73,6 +77,7 @@ class LinearGaussian:
                     f"time_varying names {name!r}; expected those given of {NAMES[:7]}"
                 )
         inputs: list[Input | None] = []
+        scalars = {}
         for name, rank in RANKS.items():
             value = getattr(self, name)
             if value is None and name not in _REQUIRED:
@@ -85,6 +90,8 @@ class LinearGaussian:
                     f"expected an axis of time before its own {rank}"
                 )
             if array.ndim == 0:
+                if is_eager_tensor(array):
+                    scalars[name] = array
                 array = array.reshape((1,) * rank)
             if isinstance(array, np.ndarray):
                 array = _snapshot(name, array)
@@ -97,6 +104,24 @@ class LinearGaussian:
         first, *rest = (given.array for given in inputs if given)
         uniform = hasattr(first, "requires_grad") and all([a.dtype is first.dtype for a in rest])
         object.__setattr__(self, "_tensor_type", first.dtype if uniform else None)
+        if scalars:
+            vars(self).update(_scalars=scalars, _first_inputs=self._inputs)
+            for name in (*scalars, "_inputs", "_arrays"):
+                del vars(self)[name]
+
+    def _viewed(self, name: str) -> Any:
+        """A tensor of no axes is viewed anew at each use, since a kept view would miss a change to
+        its `.data`, or to whether gradients are recorded."""
+        if name == "_arrays":
+            return tuple([getattr(self, own) for own in NAMES])
+        if name == "_inputs":
+            return tuple(
+                [
+                    own and Input(own.name, getattr(self, own.name), own.declared)
+                    for own in self._first_inputs
+                ]
+            )
+        return self._scalars[name].reshape((1,) * RANKS[name])
 
     def _at(self, t: Any) -> "LinearGaussian":
         """The model at one time."""
@@ -118,7 +143,7 @@ class LinearGaussian:
     def _declare(self, types: list[str | None]) -> None:
         pairs = zip(self._inputs, types, strict=True)
         inputs = tuple(given and given._replace(declared=declared) for given, declared in pairs)
-        object.__setattr__(self, "_inputs", inputs)
+        object.__setattr__(self, "_first_inputs" if self._scalars else "_inputs", inputs)
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the public fields, and the types that they were given in."""
@@ -133,7 +158,8 @@ class LinearGaussian:
 
 
 class _Derived:
-    """A model that JAX has put together from leaves is checked when it is first used."""
+    """An attribute that a model lacks. One that JAX has put together from leaves is checked when it
+    is first used."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -141,8 +167,10 @@ class _Derived:
     def __get__(self, model: LinearGaussian | None, cls: type) -> Any:
         if model is None:
             return self
+        if model._scalars:
+            return model._viewed(self.name)
         model.__post_init__()
-        return vars(model)[self.name]
+        return getattr(model, self.name)
 
 
 def _split(model: LinearGaussian) -> tuple[dict[str, Any], Any]:
@@ -150,7 +178,7 @@ def _split(model: LinearGaussian) -> tuple[dict[str, Any], Any]:
     return {name: getattr(model, name) for name in NAMES}, static
 
 
-for _name in ("_inputs", "_arrays", "_tensor_type", "_converted"):
+for _name in (*NAMES, "_inputs", "_arrays", "_tensor_type", "_converted"):
     setattr(LinearGaussian, _name, _Derived(_name))
 trees.register(LinearGaussian, _split)
 

@@ -2,11 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from scifuse import _core
 from scifuse._adapters import Wide, first_jax_array, library_of, trees
 from scifuse.smc import _statistics
 from scifuse.smc._backend import fetch
 from scifuse.smc._inputs import Input, key_halves, read
+from scifuse.smc._options import seed_of
 from scifuse.smc._resample import resample
 
 # The core's outputs, in order. Its log-weights are not normalised, so that a run goes on from
@@ -86,11 +89,13 @@ class FilterResult:
 
     def sample(self, n: int, *, key: Any = None) -> Any:
         """`[..., n, D]`: independent, unweighted draws from the last particles."""
-        device = self._settings["device"]
+        device, particles = self._settings["device"], read("particles", self.particles).array
+        if isinstance(particles, np.ndarray):
+            key = seed_of(key)  # or a tensor's key would give a tensor of indices
         chosen = resample(
             self.log_weights, key=key, scheme="multinomial", num_samples=n, device=device
         )
-        particles = read("particles", self.particles).array
+
         # A failed filter's slots are their own ancestors, and there may be more than particles.
         index = chosen.ancestors.clip(max=particles.shape[-2] - 1)
         return library_of(particles).take_along(particles, index[..., None], -2)
@@ -103,6 +108,11 @@ class FilterResult:
             return self.__dict__
         read = self._fetch if self._columns is None else self._raw
         return self.__dict__ | {"_outputs": {name: read(name) for name in self._outputs}}
+
+    def _size(self) -> tuple[int, int]:
+        """The number of particles, and of the state's components."""
+        shape = self._outputs["particles"].shape
+        return shape[-2], self._columns[0] if self._columns else shape[-1]
 
     def _is_jax(self) -> bool:
         """Then reading changes nothing: the tree must keep its structure, and hold no tracer."""
@@ -129,9 +139,12 @@ class FilterResult:
     def _history(self) -> History | None:
         if "all_particles" not in self._outputs:
             return None
-        take = self._outputs.get if self._is_jax() else self._outputs.pop
-        particles, log_weights, ancestors, totals = (fetch(take(name)) for name in OUTPUTS[9:])
+        particles, log_weights, ancestors, totals = map(self._raw, OUTPUTS[9:])
+        # A copy of the result may share the array. In place, the difference keeps its type.
+        log_weights = log_weights + 0
         log_weights -= totals[..., None]
+        if not self._is_jax():
+            self._outputs = {n: x for n, x in self._outputs.items() if n not in OUTPUTS[9:]}
         return History(
             particles[..., : self._columns[0]] if self._columns else particles,
             library_of(log_weights).astype(log_weights, particles.dtype),

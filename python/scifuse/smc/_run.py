@@ -186,7 +186,7 @@ class TracedRun(Run):
         self.bound = Bound(model, self.backend, observation, control, purpose, expect, walk)
         settings["dtype"] = self.backend.real
         if start is not None and "particles" not in vars(start):
-            before = start._columns[0] if start._columns else start._outputs["particles"].shape[-1]
+            before = start._size()[1]
             if before != self.bound.trace.columns.size:
                 raise ValueError(
                     f"start has D = {before}, "

@@ -4,6 +4,7 @@ Normal draws can be held (_trace/anchors.py) or pass derivatives on. Holding is 
 steadier for chaotic models, but noisy where a draw is narrow. Each filter tries both, briefly.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -15,7 +16,6 @@ from scifuse._adapters import library_of
 from scifuse.smc._as_traced import as_traced
 from scifuse.smc._linear_gaussian import COVARIANCES, RANKS, LinearGaussian
 from scifuse.smc._model import parameters_of
-from scifuse.smc._result import FilterResult
 from scifuse.smc._run import TracedRun
 from scifuse.smc._trace.request import Gradient
 from scifuse.smc._trace.values import Shape
@@ -93,10 +93,15 @@ class _Estimator:
         return when(again, lambda: xp.where(again[..., None], self._whole(False), found), found)
 
 
-def size_of(result: FilterResult) -> tuple[int, int]:
-    """The number of particles, and of the state's components."""
-    shape = result._outputs["particles"].shape
-    return shape[-2], result._columns[0] if result._columns else shape[-1]
+@functools.cache
+def _entries(shape: Shape, mirrored: bool) -> tuple[list[int], list[int], list[int]]:
+    """The places in a flattened parameter that are read, which of them each entry is read from, and
+    how many entries share each. A mirrored one is read below its diagonal."""
+    places = np.arange(math.prod(shape)).reshape(shape)
+    if mirrored:
+        places = np.maximum(places, places.swapaxes(-1, -2))
+    read, index, shares = np.unique(places.ravel(), return_inverse=True, return_counts=True)
+    return read.tolist(), index.tolist(), shares.tolist()
 
 
 def weighted(gradient: Any, score: Any) -> Any:
@@ -119,7 +124,7 @@ def scores(
     Args:
         data: The call's observations, inputs and y_prev.
         settings: Those of its result.
-        size: As `size_of` gives it.
+        size: The number of particles, and of the state's components.
     """
     built_in = isinstance(model, LinearGaussian)
     shapes = {name: _own_shape(model, name) for name in names}
@@ -128,11 +133,8 @@ def scores(
             f"the gradient is asked for {total} numbers, in {', '.join(names)}; "
             f"expected at most {_MOST} for each filter"
         )
-    # Where each of a parameter's entries is read from, in the flattened array.
-    places = {name: np.arange(math.prod(shape)).reshape(shape) for name, shape in shapes.items()}
-    mirrored = COVARIANCES.keys() & names if built_in else set()
-    places |= {name: np.maximum(places[name], places[name].swapaxes(-1, -2)) for name in mirrored}
-    entries = [(name, int(place)) for name in names for place in np.unique(places[name])]
+    layouts = {n: _entries(shape, built_in and n in COVARIANCES) for n, shape in shapes.items()}
+    entries = [(name, place) for name, (read, _, _) in layouts.items() for place in read]
 
     xp, batch = library_of(log_likelihood).xp, tuple(log_likelihood.shape)
     found = log_likelihood[..., None][..., :0]
@@ -144,10 +146,9 @@ def scores(
         found = xp.where(xp.isfinite(log_likelihood)[..., None], found, math.nan)
 
     gradients, first = {}, 0
-    for name, place in places.items():
-        _, index, shares = np.unique(place.ravel(), return_inverse=True, return_counts=True)
-        own = found[..., first : first + len(shares)]
-        if name in mirrored and len(shares) < place.size:
-            own = xp.stack([own[..., int(k)] / int(shares[k]) for k in index], -1)
-        gradients[name], first = own.reshape((*batch, *place.shape)), first + len(shares)
+    for name, (read, index, shares) in layouts.items():
+        own = found[..., first : first + len(read)]
+        if len(read) < len(index):
+            own = xp.stack([own[..., k] / shares[k] for k in index], -1)
+        gradients[name], first = own.reshape((*batch, *shapes[name])), first + len(read)
     return gradients

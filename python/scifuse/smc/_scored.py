@@ -13,7 +13,7 @@ from scifuse.smc._linear_gaussian import NAMES, RANKS, LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import DEFAULTS, Run
-from scifuse.smc._score import scores, size_of, weighted, when_any
+from scifuse.smc._score import scores, weighted, when_any
 
 _SETTINGS = ("scheme", "ess_threshold", "replicates", "first_filter", "common_noise", "dtype")
 
@@ -126,7 +126,7 @@ def attach(result: FilterResult, run: Run, data: tuple[Any, Any, Any]) -> None:
     if built_in:
         rest[:2] = kept(run.series), kept(run.controls)
     names = NAMES if built_in else tuple(own.name for own in given if own)
-    call = _Call(model, names, dict(run.settings), list(size_of(result)), run.key[1])
+    call = _Call(model, names, dict(run.settings), list(result._size()), run.key[1])
     result._outputs["log_likelihood"] = _Scored.apply(
         call, result._outputs["log_likelihood"].detach(), *parameters, *rest, run.key[0]
     )

@@ -115,9 +115,8 @@ def _observe(run: Run, states: Any, t: Any) -> Any:
         return array[(..., None, *[slice(None)] * RANKS[name])]
 
     library = library_of(states)
-    C, R = over_time("C"), over_time("R")
-    with library.precisely():
-        y = states @ C.swapaxes(-1, -2) + z @ library.xp.linalg.cholesky(R).swapaxes(-1, -2)
+    C, root = over_time("C"), library.xp.linalg.cholesky(over_time("R"))
+    y = library.matmul(states, C.swapaxes(-1, -2)) + library.matmul(z, root.swapaxes(-1, -2))
     return (
         y if model.observation_offset is None else y + over_time("observation_offset")[..., None, :]
     )

@@ -189,12 +189,12 @@ def _built_in_density(
         def now(name: str, array: Any, rank: int) -> Any:
             return array[(..., t, *[slice(None)] * rank)] if name in model.time_varying else array
 
-        with library.precisely():
-            noise = after - before @ now("A", A, 2).swapaxes(-1, -2)
-            if B is not None:
-                noise = noise - inputs[..., t : t + 1, :] @ now("B", B, 2).swapaxes(-1, -2)
-            if offset is not None:
-                noise = noise - now("state_offset", offset, 1)[..., None, :]
-            return -0.5 * ((noise @ now("Q", whitener, 2)) ** 2).sum(-1)
+        noise = after - library.matmul(before, now("A", A, 2).swapaxes(-1, -2))
+        if B is not None:
+            pushed = library.matmul(inputs[..., t : t + 1, :], now("B", B, 2).swapaxes(-1, -2))
+            noise = noise - pushed
+        if offset is not None:
+            noise = noise - now("state_offset", offset, 1)[..., None, :]
+        return -0.5 * (library.matmul(noise, now("Q", whitener, 2)) ** 2).sum(-1)
 
     return density

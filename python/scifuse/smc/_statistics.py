@@ -37,9 +37,8 @@ def covariance(particles: Any, log_weights: Any) -> Any:
     weights = xp.exp(library.astype(log_weights, xp.float64))[..., None]
     weights = weights / weights.sum(-2)[..., None]
     x = xp.where(weights == 0, 0, library.astype(particles, xp.float64))
-    with library.precisely():
-        scaled = (x - weights.swapaxes(-1, -2) @ x) * xp.sqrt(weights)
-        return library.astype(scaled.swapaxes(-1, -2) @ scaled, particles.dtype)
+    scaled = (x - library.matmul(weights.swapaxes(-1, -2), x)) * xp.sqrt(weights)
+    return library.astype(library.matmul(scaled.swapaxes(-1, -2), scaled), particles.dtype)
 
 
 def quantiles(particles: Any, log_weights: Any, levels: list[float]) -> Any:
