@@ -65,6 +65,20 @@ def test_ufuncs(device, dtype):
     )
 
 
+def whole_results(rng, a, k):
+    n = k.astype(int)
+    signs = np.stack([a - 2.5, k - 1.5, a - k]) > 0
+    return a**k, 3 ** (n + 20), special.gamma(n + 1), np.diff(signs).sum(), np.round(a * 1e5, -5)
+
+
+def test_whole_results_are_exact(device):
+    a, k = np.array(list(itertools.product([0.5, 2, 3, 10], range(12))), float).T
+    found = on_particles(whole_results, (a, k), 5, device, "float64")
+    np.testing.assert_array_equal(
+        found.T, [whole_results(None, *own) for own in zip(a, k, strict=True)]
+    )
+
+
 def random_expression(rng, depth):
     """A function of four numbers that stays finite."""
     if depth == 0:

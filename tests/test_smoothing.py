@@ -176,6 +176,25 @@ def test_derived_densities(device):
     np.testing.assert_allclose(found, exact, rtol=1e-10)
 
 
+@smc.model
+class Premiums:
+    def initial(self):
+        return 0.0
+
+    def transition(self, x, rng):
+        return x + 0.7 - rng.poisson(2)
+
+    def log_likelihood(self):
+        return 0
+
+
+def test_counts_that_are_shifted_by_a_fraction(device):
+    """With nothing observed, the paths keep the model's own law."""
+    s = smc.smooth(Premiums(), np.zeros(8), num_particles=50_000, key=0, device=device)
+    assert s.method == "backward"
+    np.testing.assert_allclose(s.mean[:, 0], -1.3 * np.arange(8), atol=0.1)
+
+
 def test_a_density_that_the_model_gives(device):
     y = np.array([1.5, -1, 0.2, 2])
     paths = np.array(list(np.ndindex(2, 2, 2, 2)))

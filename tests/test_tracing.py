@@ -200,6 +200,9 @@ def helper(x):
     return FACTOR * x
 
 
+WRAPPED = 2.0
+
+
 def test_a_captured_value_that_changes_is_traced_again(monkeypatch):
     cell, box, array = 2.0, types.SimpleNamespace(value=2.0), np.array([2.0])
 
@@ -223,6 +226,10 @@ def test_a_captured_value_that_changes_is_traced_again(monkeypatch):
     for function, change in [
         (lambda m, x, rng: helper(x), lambda: monkeypatch.setitem(globals(), "FACTOR", 3.0)),
         (lambda m, x, rng: cell * x, rebind),
+        (
+            np.errstate(all="ignore")(lambda m, x, rng: WRAPPED * x),
+            lambda: monkeypatch.setitem(globals(), "WRAPPED", 3.0),
+        ),
         (lambda m, x, rng: Rates().value * x, lambda: monkeypatch.setitem(globals(), "OTHER", 3.0)),
         (lambda m, x, rng: box.value * x, lambda: setattr(box, "value", 3.0)),
         (lambda m, x, rng: array[0] * x, lambda: array.fill(3)),

@@ -162,7 +162,10 @@ SCIFUSE_SHARED V log1p(xsimd::batch<T, Arch> x) {
 template <class T, class Arch, class V = xsimd::batch<T, Arch> >
 SCIFUSE_SHARED V pow(xsimd::batch<T, Arch> x, xsimd::batch<T, Arch> y) {
   const V exponent = y * fn::log(x), value = fn::exp(exponent);
-  const Mask<V> usual = !isnan(exponent) && (x != V(0) || y > V(0));
+  // A whole power of a number of few digits should come out exact, as it may then be rounded down.
+  const V digits = x * V(256);
+  const Mask<V> exact = y == xsimd::floor(y) && digits == xsimd::floor(digits);
+  const Mask<V> usual = !exact && !isnan(exponent) && (x != V(0) || y > V(0));
   return all(usual) ? value
                     : with_rare_lanes(usual, value, x, y, [](T a, T b) { return ::pow(a, b); });
 }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from scifuse.smc._trace.graph import DRAWS, Kind, Node, reachable
-from scifuse.smc._trace.ufuncs import number
+from scifuse.smc._trace.ufuncs import number, where
 from scifuse.smc._trace.values import Value, make, scalar
 
 
@@ -50,6 +50,8 @@ class _Solver:
     def solve(self, node: Node, draw: Node, target: Any) -> Any:
         """Finds the draw at which `node` equals `target`, and returns the log-density of that."""
         stretch: Any = 0.0
+        size = abs(target)
+
         while node is not draw:
             inner = [k for k, arg in enumerate(node.args) if draw in reachable(arg)]
             op = node.name
@@ -59,6 +61,9 @@ class _Solver:
             others: list[Any] = [self.known(arg) for arg in (*node.args[:k], *node.args[k + 1 :])]
             target, slope = _undo(op, k, target, others)
             node, stretch = node.args[k], stretch + np.log(abs(scalar(slope)))
+        if draw.kind != Kind.REAL:  # undoing a shift that is not whole may leave a rounding error
+            whole = np.rint(target)
+            target = where(abs(target - whole) < 1e-12 * (1 + size + abs(whole)), whole, target)
         parameters = [self.known(arg) for arg in draw.args]
         self.solved[draw] = number(target)
         return _log_density(draw.op, target, *parameters) - stretch

@@ -81,7 +81,11 @@ def _norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
 
 def _diff(a: Any, *, axis: int = -1) -> Any:
     before = (slice(None),) * range(a.ndim)[axis]
-    return a[(*before, slice(1, None))] - a[(*before, slice(-1))]
+    return elementwise(
+        lambda p, q: p != q if p.kind == q.kind == Kind.TRUTH else p - q,
+        a[(*before, slice(1, None))],
+        a[(*before, slice(-1))],
+    )
 
 
 def _matmul(a: Any, b: Any) -> Any:
@@ -145,7 +149,10 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 def _round(a: Any, decimals: int = 0) -> Any:
-    return np.rint(a) if decimals == 0 else np.rint(a * 10.0**decimals) / 10.0**decimals
+    unit = 10.0 ** abs(decimals)
+    if decimals == 0:
+        return np.rint(a)
+    return np.rint(a * unit) / unit if decimals > 0 else np.rint(a / unit) * unit
 
 
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:

@@ -108,7 +108,10 @@ class Guards:
         self._watch(own, (own.keys() & unread) - special, followed=False)
 
     def _follow_function(self, function: Any) -> None:
-        if _is_library(function.__globals__.get("__name__")):
+        module = function.__globals__.get("__name__")
+        if _is_library(module):
+            if not module.startswith("scifuse"):  # a decorator's wrapper holds the user's function
+                self._follow(*vars(function).values())
             return
         names: set[str] = set()
         codes = [function.__code__]
