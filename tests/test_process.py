@@ -67,6 +67,21 @@ with concurrent.futures.ThreadPoolExecutor(8) as pool:
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_may_end_while_a_daemon_thread_filters():
+    program = """
+import threading, time
+from scifuse import smc
+model = smc.LinearGaussian(A=1, C=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+def work():
+    while True:
+        smc.filter(model, [0.0] * 20, num_particles=1024, key=0)
+threading.Thread(target=work, daemon=True).start()
+time.sleep(0.3)
+print("done")
+"""
+    assert python("-c", program).strip() == "done"
+
+
 def test_threads_survive_fork():
     inputs = [array.numpy() for array in problem("cpu", (8,), 5000, 4, 2)]
     expected = public_step(*inputs)

@@ -90,7 +90,7 @@ Shape to_shape(const nb::tuple& sizes) {
 }
 
 void copy(const DeviceArray& array, const void* to, const void* from) {
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   if constexpr (kWithCuda)
     cuda::copy(array.tensor().device, const_cast<void*>(to), from, array.bytes());
 }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "gil.h"
 #include "scifuse/opm.h"
 #include "scifuse/smc.h"
 
@@ -92,7 +93,7 @@ class Host {
                                  ? allocate({static_cast<int64_t>(workspace_bytes)}, DType::uint8)
                                  : Output{};
     if (rehearses_) return;
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     run(Resources{workspace.data, stream_});
   }
 

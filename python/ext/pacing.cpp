@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "gil.h"
 #include "runtime/cuda.h"
 
 namespace scifuse::python {
@@ -33,7 +34,7 @@ class Watch {
   }
 
   void look() {
-    const nb::gil_scoped_acquire held;
+    const WithGil held;
     if (!error_ && PyErr_CheckSignals() != 0) error_.emplace();
     last_ = Clock::now();
   }
@@ -71,7 +72,7 @@ void run_in_ranges(Device device, Resources resources, int64_t length, double se
     if (end < length) watch.look();
     watch.raise_if_interrupted();
     if (reports) {
-      const nb::gil_scoped_acquire held;
+      const WithGil held;
       progress(end - begin);
     }
     if (end == length) return;

@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "gil.h"
 #include "runtime/checks.h"
 #include "runtime/cuda.h"
 #include "runtime/nvrtc.h"
@@ -61,7 +62,7 @@ const void* Program::remembered(const Variant& variant, Compile compile) {
   }
   const void* code = nullptr;
   {
-    const nb::gil_scoped_acquire held;
+    const WithGil held;
     code = compile();
   }
   const std::scoped_lock lock(mutex_);
@@ -112,7 +113,7 @@ void bind_program(nb::module_& module) {
                                     const std::vector<std::string>& options) {
       std::string binary;
       {
-        const nb::gil_scoped_release released;
+        const WithoutGil released;
         binary = cuda::compile_kernel(source, kernel, options);
       }
       return nb::bytes(binary.data(), binary.size());
