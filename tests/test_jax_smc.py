@@ -462,3 +462,45 @@ def test_fitting_takes_jax_arrays():
 
 def test_the_manual():
     run_blocks("The filter", "The outer", "Gradients")
+
+
+def test_a_traced_time_keeps_a_varying_parameters_digits(jax_device):
+    offsets = {"state_offset": np.full((6, 1), 1e8 + 3), "observation_offset": -1e8 - 3}
+    first = {"initial_mean": 0, "initial_cov": 1, "starts_before_data": True}
+    model = smc.LinearGaussian(A=0, C=1, Q=1, R=1, time_varying="state_offset", **offsets, **first)
+    options = {
+        "num_particles": 64,
+        "key": jax.random.key(0),
+        "dtype": "float64",
+        "keep": "likelihood",
+    }
+
+    def scanned(y):
+        empty = smc.filter(model, y[:0], **options)
+        return jax.lax.scan(lambda r, row: (smc.filter(model, row[None], start=r), 0), empty, y)[0]
+
+    y = jnp.arange(7.0) / 4
+    assert scanned(y[:6]).log_likelihood == smc.filter(model, y[:6], **options).log_likelihood
+    assert scanned(y).failed_at == 6
+
+
+def test_explicit_sharding():
+    program = """
+import jax, numpy as np, scifuse
+from scifuse import smc
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_platforms", "cpu")
+rng = np.random.default_rng(0)
+msa = rng.normal(size=(2, 3, 4, 5)).astype("float32")
+shapes = {"norm_weight": (5,), "a_weight": (2, 5), "b_weight": (2, 5), "out_weight": (3, 4)}
+weights = scifuse.OpmWeights(**{n: rng.normal(size=s).astype("float32") for n, s in shapes.items()})
+slope = jax.grad(lambda x: scifuse.outer_product_mean(x, None, weights, convention="boltz").sum())
+model = smc.LinearGaussian(A=1, C=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+run = jax.vmap(lambda key: smc.filter(model, [1, 2], num_particles=9, key=key).log_likelihood)
+keys = jax.random.split(jax.random.key(0), 2)
+expected = slope(msa), run(keys)
+with jax.set_mesh(jax.make_mesh((2,), ("d",))):
+    found = slope(jax.device_put(msa, jax.P("d"))), run(jax.device_put(keys, jax.P("d")))
+print([np.array_equal(*pair) for pair in zip(found, expected)])
+"""
+    assert python("-c", program).strip() == "[True, True]"

@@ -33,9 +33,11 @@ def declared_float(name: str, array: Any) -> str | None:
     raise TypeError(f"{name} has type {array.dtype}; expected real numbers")
 
 
-def rows(array: Any, first: Any, count: int, axis: int) -> Any:
-    """`first` may be traced, and so cannot be checked: rows past the end are NaN."""
-    return jnp.take(jnp.asarray(array) * 1.0, first + jnp.arange(count), axis, mode="fill")
+def rows(array: Any, first: Any, count: int, axis: int, are_bits: bool = False) -> Any:
+    """`first` may be traced, and so cannot be checked: rows past the end are NaN, as words of
+    all ones are too."""
+    values = array if are_bits else jnp.asarray(array) * 1.0
+    return jnp.take(values, first + jnp.arange(count), axis - are_bits, mode="fill")
 
 
 def key_halves(key: Any) -> Any:

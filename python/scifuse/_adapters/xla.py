@@ -266,7 +266,9 @@ def summed_to(gradient: Any, aval: Any) -> Any:
     """Over the axes along which its array was broadcast."""
     gradient = gradient.sum(tuple(range(gradient.ndim - aval.ndim)))
     ones = tuple(axis for axis, size in enumerate(aval.shape) if size == 1)
-    return gradient.sum(ones, keepdims=True).astype(aval.dtype)
+    gradient = gradient.sum(ones, keepdims=True).astype(aval.dtype)
+    sharding = (aval if isinstance(aval, jax.core.ShapedArray) else jax.typeof(aval)).sharding
+    return jax.sharding.reshard(gradient, sharding) if any(sharding.spec) else gradient
 
 
 def _differentiate(arrays: Any, tangents: Any, *, call: Call) -> tuple[Any, Any]:

@@ -138,8 +138,13 @@ def _model(arrays: Any, ranks: Sequence[int]) -> tuple[Any, ...]:
 
 def _rows(parameter: Operand, t: Any, length: int) -> Operand:
     """The core counts a time-varying parameter's rows from the call's first observation."""
-    rows = rows_of(parameter.array, t, length, parameter.rank - 1)
-    return dataclasses.replace(parameter, array=rows)
+    if isinstance(t, int):
+        return dataclasses.replace(
+            parameter, array=rows_of(parameter.array, t, length, parameter.rank - 1)
+        )
+    exact = parameter.for_jax()
+    rows = adapter.rows(exact.array, t, length, -exact.rank, exact.is_bits)
+    return dataclasses.replace(exact, array=rows)
 
 
 def _known(random: Any) -> tuple[Any, ...]:
@@ -153,8 +158,13 @@ def _in_table(random: Any) -> tuple[Any, ...]:
 
 @jax.jit
 def _row(key: Any, t: Any, first_filter: Any) -> Any:
-    words = [word.astype(jnp.uint32) for word in (key[1], key[0], t, first_filter)]
-    return jax.lax.bitcast_convert_type(jnp.stack(words), jnp.int32)[None]
+    # Not a stack, which refuses a mapped axis that is sharded for some of the words only.
+    words = (key[1], key[0], t, first_filter)
+    row = sum(
+        word.astype(jnp.uint32) * unit
+        for word, unit in zip(words, np.eye(4, dtype=np.uint32), strict=True)
+    )
+    return jax.lax.bitcast_convert_type(row, jnp.int32)[None]
 
 
 def _streams(key: Any, random: Any) -> Operand:
