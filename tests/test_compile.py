@@ -4,6 +4,7 @@ import jax  # noqa: F401 - once it is loaded, calls look for its arrays too
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from opm_reference import ours
 from scifuse import smc
@@ -122,6 +123,29 @@ def test_tensors_of_no_axes(device):
     for _ in range(2):
         assert compiled(model) == likelihood(make())
         q.data = q.data + 1
+
+
+def test_a_step_has_its_gradient_after_export_and_under_vmap(device):
+    class Step(torch.nn.Module):
+        def forward(self, x):
+            return smc.step(model, x, x[..., 0].detach(), x.new_ones(1), key=0, t=1).particles
+
+    one = torch.ones(1, 1, device=device)
+    model, x = smc.LinearGaussian(A=one / 2, C=one, Q=one, R=one), torch.randn(9, 1, device=device)
+    exported = torch.export.export(Step(), (x,)).module()
+    x.requires_grad_()
+    expected = torch.autograd.grad(Step()(x).sum(), x)
+    for found in (exported(x), torch.vmap(Step())(x[None])):
+        torch.testing.assert_close(torch.autograd.grad(found.sum(), x), expected)
+
+
+def test_a_model_outlives_a_trace_of_fake_tensors(device):
+    def step(x):
+        return smc.step(model, x, x[..., 0], x.new_ones(1), key=0, t=1).particles
+
+    model, x = smc.LinearGaussian(A=1, C=1, Q=1, R=1), torch.randn(9, 1, device=device)
+    traced = make_fx(step, tracing_mode="fake")(x)
+    assert torch.equal(step(x), traced(x))
 
 
 def test_series_and_resampling(device):

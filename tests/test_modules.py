@@ -147,6 +147,11 @@ def test_opm_module_refuses_layers_that_compute_more():
     expected = layer(msa)
     parametrizations.weight_norm(layer.proj_b)
     torch.testing.assert_close(layer(msa), expected)
+    layer.out_proj.forward = abs
+    with pytest.raises(
+        TypeError, match="out_proj is a Linear; expected torch's own layer and forward"
+    ):
+        layer(msa)
     layer.proj_a = Shifted(8, 4)
     with pytest.raises(TypeError, match="proj_a is a Shifted"):
         layer(msa)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from opm_reference import CONVENTIONS, DTYPES, ours, plain, problem, relative_error
 from scifuse import _core, paths
@@ -199,6 +200,27 @@ def test_a_tiny_count_eps_does_not_overflow_float16(opm_device):
     bias = weights[7].zero_().requires_grad_()
     z = ours(msa, mask, weights, "alphafold", count_eps=1e-6)[:8, :8]
     torch.testing.assert_close(*torch.autograd.grad(z.sum(), bias), torch.full_like(bias, 64))
+
+
+def test_a_checkpoint_adds_to_the_residual_once(device):
+    msa, mask, weights = problem(device, torch.float32, (3, 4, 8), 4, 4)
+    inputs, options = (
+        (msa, mask, leaves(weights), "boltz"),
+        {"inplace": True, "keep_bytes": np.int64(0)},
+    )
+    z = checkpoint(ours, *inputs, residual=msa.new_zeros(4, 4, 4), **options, use_reentrant=False)
+    z.square().sum().backward()
+    assert torch.equal(z, ours(*inputs))
+
+
+def test_a_checkpoint_may_repeat_outside_a_dispatch_mode(device):
+    msa, mask, weights = problem(device, torch.float32, (3, 4, 8), 4, 4)
+    inputs = (*leaves([msa]), mask, weights, "boltz")
+    with FlopCounterMode(display=False):
+        z = checkpoint(ours, *inputs, use_reentrant=False)
+    assert torch.equal(
+        *torch.autograd.grad(z, inputs[0], upstream(z)), gradients(ours, *inputs)["msa"]
+    )
 
 
 def test_layouts_and_threads_give_the_same_bits(opm_device):

@@ -453,3 +453,37 @@ def test_other_gradients_are_refused(device):
     y += 1
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         result.log_likelihood.backward()
+
+
+@smc.model
+class Lagged:
+    sigma: float
+
+    def initial(self, rng):
+        return rng.normal()
+
+    def transition(self, x, rng, y_prev):
+        return rng.normal(np.where(np.isnan(y_prev), 0, y_prev) - x / 2, self.sigma)
+
+    def log_likelihood(self, y, x):
+        return logpdf.normal(y, x)
+
+
+@pytest.mark.parametrize("built_in", [False, True])
+def test_a_graph_holds_a_gradient(cuda, built_in):
+    sigma, y = torch.ones((), device=cuda, requires_grad=True), torch.randn(20, device=cuda)
+
+    def gradient():
+        rest = {"A": 1, "C": 1, "R": 1, "initial_mean": 0, "initial_cov": 1}
+        model = smc.LinearGaussian(Q=sigma, **rest) if built_in else Lagged(sigma=sigma)
+        result = smc.filter(model, y, num_particles=200, key=0, keep="likelihood")
+        return torch.autograd.grad(result.log_likelihood, sigma)[0]
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        expected = gradient()
+    with torch.cuda.graph(graph, stream=stream):
+        found = gradient()
+    graph.replay()
+    assert found == expected

@@ -156,8 +156,10 @@ class OuterProductMean(nn.Module):
         for name in ("layer_norm", "proj_a", "proj_b", "out_proj"):
             layer = layers[name]
             # Only the parameters are used, so a wrapper's own forward would be skipped silently.
-            if type(layer).forward not in _PLAIN_FORWARDS:
-                raise TypeError(f"{name} is a {type(layer).__name__}; expected torch's own layer")
+            if type(layer).forward not in _PLAIN_FORWARDS or "forward" in layer.__dict__:
+                raise TypeError(
+                    f"{name} is a {type(layer).__name__}; expected torch's own layer and forward"
+                )
             store = layer._parameters
             weights += (_own(layer, "weight", store), _own(layer, "bias", store))
         options = (

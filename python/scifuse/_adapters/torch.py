@@ -75,6 +75,13 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tensors]
 
 
+def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    """Under `vmap`, or in a program that is recorded to run later, tensors do not show it."""
+    if torch.compiler.is_exporting() or needs_gradient(tensors):
+        return True
+    return not torch.compiler.is_compiling() and (torch._C._is_tracing() or is_transformed())
+
+
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:
     return False not in [type(tensor) in _PLAIN for tensor in tensors]
 
@@ -124,12 +131,21 @@ def cast(tensor: Tensor, device: Any, dtype: torch.dtype) -> Tensor:
     return distinct.to(device, dtype).expand(tensor.shape)
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def from_host(array: Any, device: torch.device, dtype: torch.dtype | None) -> Tensor:
     """A NumPy array, or a JAX one, as a tensor."""
     if torch.compiler.is_compiling():
         return torch.from_numpy(array).to(device, dtype)
+    distinct = numpy_adapter.distinct(np.asarray(array))
+    if distinct.size == 1 and is_capturing(device):  # which an upload cannot be part of
+        kind = torch.float64 if distinct.dtype.kind in "fV" else torch.int64
+        number = torch.full(distinct.shape, distinct.item(), dtype=kind, device=device)
+        return number.to(dtype).expand(array.shape)
     # A copy, since torch takes neither negative strides nor read-only memory.
-    values = numpy_adapter.exported(numpy_adapter.distinct(np.asarray(array)).copy())
+    values = numpy_adapter.exported(distinct.copy())
     is_bfloat16 = isinstance(values, tuple)
     tensor = (
         torch.from_numpy(values[0]).view(torch.bfloat16)

@@ -146,13 +146,13 @@ def _refuse_second_order(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any,
     return *of_tensors, *(None,) * (len(ctx.needs_input_grad) - 12)
 
 
-torch.library.register_autograd(
-    forward,
-    _gradients,
-    setup_context=lambda ctx, inputs, output: _save(
-        ctx, output[1], inputs[:10], inputs[11:18], inputs[19:]
-    ),
-)
+def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """The same as `Eager` saves, since a checkpoint may run the one and repeat with the other."""
+    keeps = isinstance(inputs[18], torch.SymInt) or inputs[18] > 0
+    _save(ctx, output[1] if keeps else None, inputs[:10], inputs[11:18], inputs[19:])
+
+
+torch.library.register_autograd(forward, _gradients, setup_context=_save_forward)
 torch.library.register_autograd(backward, _refuse_second_order, setup_context=adapter.save_shapes)
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 WEIGHTS = (
     "norm_weight",
     "norm_bias",
@@ -28,7 +30,7 @@ def allows_int8(precision: Any) -> bool:
 
 
 def check_keep_bytes(keep_bytes: Any) -> None:
-    if not isinstance(keep_bytes, int | float) or not keep_bytes >= 0:
+    if not isinstance(keep_bytes, int | float | np.integer | np.floating) or not keep_bytes >= 0:
         raise ValueError(f"keep_bytes is {keep_bytes!r}; expected a number, at least 0")
 
 

@@ -81,6 +81,13 @@ def _room_to_keep(
     return size if size <= keep_bytes else 0
 
 
+def _may_overwrite(residual: Tensor) -> bool:
+    """Autograd may refuse to change a leaf or a view, and a checkpoint may stop computing again
+    once the inputs are saved. Either must happen before the residual is changed."""
+    is_special = residual._is_view() or (residual.is_leaf and residual.requires_grad)
+    return not is_special and torch._C._current_graph_task_id() < 0
+
+
 def outer_product_mean(
     values: tuple[Any, ...],
     options: Options,
@@ -124,8 +131,7 @@ def outer_product_mean(
     room = _room_to_keep(arrays, autocast or msa.dtype, keep_bytes, ranges) if keeps else 0
     if not unwatched:
         result = _operators.forward(*arrays, residual, *settings, room, rows, columns)[0]
-    # Autograd may refuse to change a leaf or a view, and must do so before it is changed.
-    elif inplace and not (residual._is_view() or (residual.is_leaf and residual.requires_grad)):
+    elif inplace and _may_overwrite(residual):
         return _operators.Eager.apply(*arrays, residual, settings, True, room, part)
     else:
         result = _operators.Eager.apply(*arrays, residual, settings, False, room, part)

@@ -79,16 +79,20 @@ class Bound:
 
     def _kept(self, converted: dict[Any, Any], inputs: list[Input]) -> Any:
         """What is on the host is converted once. Other arrays are left as None."""
-        if self.backend.place not in converted:
-            converted[self.backend.place] = [
-                None
-                if not isinstance(given.array, np.ndarray)
-                else self.put(given)
-                if given.array.ndim
-                else float(given.array)
-                for given in inputs
-            ]
-        return converted[self.backend.place]
+        place = self.backend.place
+        if place in converted:
+            return converted[place]
+        values = [
+            None
+            if not isinstance(given.array, np.ndarray)
+            else self.put(given)
+            if given.array.ndim
+            else float(given.array)
+            for given in inputs
+        ]
+        if self.backend.makes_lasting_arrays():
+            converted[place] = values
+        return values
 
 
 def joined(backend: Backend, first: Input, second: Input, axis: int) -> Input:

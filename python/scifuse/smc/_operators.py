@@ -13,6 +13,7 @@ from scifuse._adapters.torch import (
     define,
     host,
     is_unwatched,
+    may_need_gradient,
     needs_gradient,
     resolved,
     save_shapes,
@@ -65,7 +66,7 @@ def step(data: Any, arrays: Any, draws: Any, random: Any, options: Any) -> Any:
     tensors = data + arrays + draws
     if can_skip_dispatcher(tensors):
         return _core.smc_step(host(data[0]), data, arrays, draws, random, options, False)
-    return _step(*data, *arrays[:7], *draws, *random, *options, needs_gradient(tensors))
+    return _step(*data, *arrays[:7], *draws, *random, *options, may_need_gradient(tensors))
 
 
 def _run_resample(log_weights: Tensor, uniform: Any, key_array: Any, *rest: Any) -> Any:

@@ -195,7 +195,7 @@ class TracedRun(Run):
         if self.previous is None and "y_prev" in self.bound.trace.uses:
             if start is not None and start.t > 0:
                 raise ValueError("y_prev is required, since start's model did not take it")
-            self.previous = np.full((1, size), math.nan)
+            self.previous = np.broadcast_to(math.nan, (1, size))
 
     def __call__(
         self, series: Input, controls: Input | None, earlier: list[Input] | None, t: int, keep: str
@@ -232,7 +232,7 @@ class TracedRun(Run):
             )
         if columns.total == columns.size:
             return particles
-        spare = Input("its columns", np.zeros((1, columns.total - columns.size)), None)
+        spare = Input("its columns", np.broadcast_to(0.0, (1, columns.total - columns.size)), None)
         return joined(self.backend, particles, spare, -1)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scifuse._adapters.torch import DTYPES, define, missing_gradient
+from scifuse._adapters.torch import DTYPES, define, is_capturing, missing_gradient
 from scifuse.smc._inputs import Input, read
 from scifuse.smc._linear_gaussian import NAMES, RANKS, LinearGaussian
 from scifuse.smc._model import parameters_of
@@ -20,7 +20,7 @@ _SETTINGS = ("scheme", "ess_threshold", "replicates", "first_filter", "common_no
 
 def _estimate(log_likelihood: Tensor, *problem: Any) -> list[Tensor]:
     """The arguments are those of `scores`. A CUDA graph cannot look at values."""
-    capturing = log_likelihood.is_cuda and torch.cuda.is_current_stream_capturing()
+    capturing = is_capturing(log_likelihood.device)
     when = (lambda _, compute, __: compute()) if capturing else when_any
     found = scores(*problem, log_likelihood=log_likelihood, when=when)  # type: ignore[misc]
     return [own.clone(memory_format=torch.contiguous_format) for own in found.values()]
@@ -121,7 +121,12 @@ def attach(result: FilterResult, run: Run, data: tuple[Any, Any, Any]) -> None:
             return backend.put(own, "float64")
         return own.array[...]  # torch.compile drops a gradient of a tensor that is passed twice
 
-    parameters = [kept(own) for own in given]
+    # Those on the host have no gradient. Only the built-in model is made again from these.
+    fixed = backend.parameters(model) if built_in else [None] * len(given)
+    parameters = [
+        kept(own) if own and isinstance(own.array, Tensor) else other
+        for own, other in zip(given, fixed, strict=True)
+    ]
     rest = [None if value is None else kept(read("data", value)) for value in data]
     if built_in:
         rest[:2] = kept(run.series), kept(run.controls)

@@ -50,10 +50,16 @@ class TorchBackend(Backend):
         if isinstance(given.array, Tensor) or torch.compiler.is_compiling():
             return self.put(given)
         slot = (given.name, self.real, self.home)
-        if slot not in model._converted:
-            with torch.inference_mode(False):
-                model._converted[slot] = self.put(given)
-        return model._converted[slot]
+        if slot in model._converted:
+            return model._converted[slot]
+        with torch.inference_mode(False):
+            converted = self.put(given)
+        if self.makes_lasting_arrays():
+            model._converted[slot] = converted
+        return converted
+
+    def makes_lasting_arrays(self) -> bool:
+        return torch_adapter.is_unwatched((None,)) and not self.is_capturing()
 
     def key(self, key: Any) -> tuple[Any, int]:
         array, number = key_on(self.home, key)
@@ -64,9 +70,9 @@ class TorchBackend(Backend):
             _scored.attach(result, run, data)
 
     def is_capturing(self) -> bool:
-        return self.home.type == "cuda" and (
-            torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
-        )
+        if torch.compiler.is_compiling():
+            return self.home.type == "cuda"
+        return torch_adapter.is_capturing(self.home)
 
 
 def key_on(device: torch.device, key: Any) -> tuple[Any, int]:
