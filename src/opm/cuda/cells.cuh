@@ -106,7 +106,7 @@ class Cells {
   }
 
   // Calls visit(first, x) for each run of 32 channels, with the lane's eight of both cells, at mean
-  // 0 and variance 1. A masked cell's may be anything.
+  // 0 and variance 1. A masked cell's, and those past the last channel, may be anything.
   template <class Visit>
   __device__ void standardise(Visit visit) const {
     for_each_run([&](int first, const Run& run) {
@@ -119,7 +119,7 @@ class Cells {
         value = sizeof(In) == 2 ? fma(value, factor, -mean * factor) : (value - mean) * factor;
       }
       // These have no gain, but could overflow float16, and infinity times zero is NaN.
-      pad(x, first, {});
+      if constexpr (std::is_same_v<T, Float16>) pad(x, first, {});
       visit(first, x);
     });
   }
