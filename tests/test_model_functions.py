@@ -15,7 +15,7 @@ from traced import on_particles
 NAMES = sorted(UFUNCS.keys() - {"where", "invert", "bitwise_and", "bitwise_or", "bitwise_xor"})
 FUNCTIONS = [getattr(special, n) if n in dir(special) else getattr(np, n) for n in NAMES]
 EDGES = [0, 1, -1, 0.5, -0.5, 2, -3, 6, 1e-30, 1e-6, 0.999, 40, -40, 100, -100, 720, -740, 1e6]
-EDGES += [np.inf, -np.inf, np.nan]
+EDGES += [-1e9, np.inf, -np.inf, np.nan]
 
 
 def every_ufunc(rng, a, b):
@@ -27,7 +27,7 @@ def domain(name, a, b):
     if name == "betaln":
         return (a > 0) & (b > 0) & np.isfinite(a + b)
     if name in ("floor_divide", "remainder", "fmod"):
-        return (abs(a / b) < 1e6) & np.isfinite(b)
+        return abs(a / b) < 1e6
     return np.full(len(a), True)
 
 

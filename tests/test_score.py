@@ -215,6 +215,10 @@ DENSITIES = [
     (lambda a: logpdf.beta(0.3, a, 5 * a), lambda a: stats.beta.logpdf(0.3, a, 5 * a)),
     (lambda a: logpdf.student_t(2, 5 * a, a, a), lambda a: stats.t.logpdf(2, 5 * a, a, a)),
     (lambda a: logpdf.vonmises(1, a, 4 * a), lambda a: stats.vonmises.logpdf(1, 4 * a, a)),
+    (
+        lambda a: logpdf.vonmises(1, 0, a - 0.13),
+        lambda a: (a - 0.13) * np.cos(1) - np.log(2 * np.pi * np.i0(a - 0.13)),
+    ),
     (lambda a: logpdf.poisson(0, a) + logpdf.poisson(0, 0 * a), lambda a: -a),
     (lambda a: logpdf.binomial(3, 9, a), lambda a: stats.binom.logpmf(3, 9, a)),
     (

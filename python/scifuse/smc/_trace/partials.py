@@ -51,7 +51,8 @@ _SLOPES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "expm1": lambda v, a: (v + 1,),
     "fabs": lambda v, a: (np.sign(a),),
     "floor": lambda v, a: (0,),
-    "i0e": lambda v, a: (np.sign(a) * (call("i1e", a) - v),),
+    # At 0 it is the slope on the right, which a concentration needs.
+    "i0e": lambda v, a: (where(a < 0, -1, 1) * (call("i1e", a) - v),),
     "log": lambda v, a: (1 / a,),
     "log10": lambda v, a: (1 / (a * math.log(10)),),
     "log1p": lambda v, a: (1 / (1 + a),),

@@ -137,6 +137,9 @@ def _divmod(a: Any, b: Any) -> tuple[Value, Value]:
     a, b = number(a), number(b)
     quotient = np.floor(a / b)
     rest = call("fma", -quotient, b, a)
+    if b.known is None or math.isinf(b.known):
+        rest = where(quotient == 0, a, rest)
+
     over = rest * np.sign(b) < 0  # the quotient was rounded up to a whole number
     kind = max(a.kind, b.kind, Kind.COUNT)
     return as_kind(quotient - over, kind), as_kind(where(over, rest + b, rest), kind)
@@ -244,7 +247,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "log_expit": lambda a: -_logaddexp(scalar(0.0), -a),
     "logit": lambda p: where(abs(p - 0.5) < 0.2, 2 * np.arctanh(2 * p - 1), np.log(p / (1 - p))),
     "ndtr": lambda a: 0.5 * call("erfc", a * -math.sqrt(0.5)),
-    "i0": lambda a: call("i0e", a) * np.exp(abs(a)),
+    "i0": lambda a: call("i0e", abs(a)) * np.exp(abs(a)),
     "xlogy": lambda x, y: _times_log(x, y, np.log),
     "xlog1py": lambda x, y: _times_log(x, y, np.log1p),
     "betaln": _betaln,
@@ -258,6 +261,8 @@ for _name in (
     _RULES[_name] = seamless()(_RULES[_name])
 UFUNCS.update(_RULES, radians=_RULES["deg2rad"], degrees=_RULES["rad2deg"])
 UFUNCS.update({name: functools.partial(call, own) for name, own in _IN_CPP.items()})
+# xsimd's gives numbers far below 1.
+UFUNCS["arccosh"] = seamless()(lambda a: unless_invalid(a >= 1, call("acosh", a)))
 for _bitwise, _logical in (("and", "and"), ("or", "or"), ("xor", "xor"), (None, "not")):
     _name = f"bitwise_{_bitwise}" if _bitwise else "invert"
     UFUNCS[_name] = functools.partial(_on_truths, _RULES[f"logical_{_logical}"])
