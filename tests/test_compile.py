@@ -135,7 +135,9 @@ def test_a_step_has_its_gradient_after_export_and_under_vmap(device):
     exported = torch.export.export(Step(), (x,)).module()
     x.requires_grad_()
     expected = torch.autograd.grad(Step()(x).sum(), x)
-    for found in (exported(x), torch.vmap(Step())(x[None])):
+    mapped = torch.vmap(Step())
+    compiled = torch.compile(mapped, backend="aot_eager", fullgraph=True)
+    for found in (exported(x), mapped(x[None]), compiled(x[None]), make_fx(Step())(x.detach())(x)):
         torch.testing.assert_close(torch.autograd.grad(found.sum(), x), expected)
 
 

@@ -1,6 +1,7 @@
 """What `smc.filter` accepts and refuses, and how it behaves inside a program."""
 
 import copy
+import dataclasses
 import signal
 import time
 
@@ -54,14 +55,16 @@ def test_a_table_of_mixed_and_nullable_columns():
 def test_a_tensor_of_no_axes_is_read_at_every_call(device):
     q = torch.ones((), dtype=torch.float64, device=device, requires_grad=True)
     with torch.no_grad():
-        model = smc.LinearGaussian(**SCALAR | {"Q": q})
+        model = copy.copy(dataclasses.replace(smc.LinearGaussian(**SCALAR | {"Q": q}), A=1))
+        smc.filter(model, [1], num_particles=5)
+
     q.data = q.data + 8
     matrix = q.detach().reshape(1, 1).clone().requires_grad_()
     found = smc.filter(model, [1, 2, 3], num_particles=50, key=0).log_likelihood
     expected = run(model={"Q": matrix}).log_likelihood
     assert found == expected
     assert torch.autograd.grad(found, q)[0] == torch.autograd.grad(expected, matrix)[0]
-    assert copy.deepcopy(smc.LinearGaussian(**SCALAR | {"Q": q.detach()})).Q.tolist() == [[9]]
+    assert copy.deepcopy(model).Q.tolist() == [[9]]
 
 
 def test_reading_a_copys_history_leaves_the_original(device):

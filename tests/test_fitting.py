@@ -144,8 +144,9 @@ def test_an_interrupted_run_goes_on_as_one(stop):
         smc.pmmh(built_in(), NILE[:20], priors=PRIORS, start=part, num_chains=6, **options)
     with pytest.raises(ValueError, match="checksum of the observations"):
         smc.pmmh(built_in(), NILE[:21], priors=PRIORS, start=part, **options)
-    with pytest.raises(ValueError, match="checksum of the fixed parameters"):
-        smc.pmmh(built_in(state_offset=1), NILE[:20], priors=PRIORS, start=part, **options)
+    for other in (built_in(state_offset=1), built_in(starts_before_data=True)):
+        with pytest.raises(ValueError, match="checksum of the fixed parameters"):
+            smc.pmmh(other, NILE[:20], priors=PRIORS, start=part, **options)
     with pytest.raises(ValueError, match="priors differs"):
         smc.pmmh(built_in(), NILE[:20], priors=PRIORS | {"Q": stats.expon()}, start=part, **options)
 

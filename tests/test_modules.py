@@ -145,7 +145,7 @@ def test_opm_module_refuses_layers_that_compute_more():
         layer(msa)
     prune.remove(layer.out_proj, "weight")
     expected = layer(msa)
-    parametrizations.weight_norm(layer.proj_b)
+    parametrizations.weight_norm(layer.proj_b).register_forward_pre_hook(lambda *_: None)
     torch.testing.assert_close(layer(msa), expected)
     layer.out_proj.forward = abs
     with pytest.raises(

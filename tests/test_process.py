@@ -66,7 +66,6 @@ with concurrent.futures.ThreadPoolExecutor(8) as pool:
     python("-c", program)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_process_may_end_while_a_daemon_thread_filters():
     program = """
 import threading, time
@@ -82,6 +81,7 @@ print("done")
     assert python("-c", program).strip() == "done"
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
 def test_threads_survive_fork():
     inputs = [array.numpy() for array in problem("cpu", (8,), 5000, 4, 2)]
     expected = public_step(*inputs)

@@ -76,14 +76,7 @@ class ParticleFilterStep(nn.Module):
 
 def _own(module: nn.Module, name: str, store: dict[str, Any]) -> Any:
     """`getattr(module, name)`, without the microsecond that a module's own look-up takes."""
-    if name in store:
-        return store[name]
-    if module._forward_pre_hooks:
-        raise TypeError(
-            f"a layer's {name} is computed by a hook, which would not run; use prune.remove, or "
-            "torch.nn.utils.parametrizations"
-        )
-    return getattr(module, name)
+    return store[name] if name in store else getattr(module, name)
 
 
 def _noise(deviation: Any, matrix: Tensor) -> tuple[Tensor | None, float]:
@@ -161,6 +154,13 @@ class OuterProductMean(nn.Module):
                     f"{name} is a {type(layer).__name__}; expected torch's own layer and forward"
                 )
             store = layer._parameters
+            if layer._forward_pre_hooks and (
+                "weight" in layer.__dict__ or "bias" in layer.__dict__
+            ):
+                raise TypeError(
+                    f"{name}'s weight is computed by a hook, which would not run; use "
+                    "prune.remove, or torch.nn.utils.parametrizations"
+                )
             weights += (_own(layer, "weight", store), _own(layer, "bias", store))
         options = (
             self.convention,

@@ -64,7 +64,6 @@ void run(const Plan& plan, const Args& args, void* result, void* kept, const Res
 void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
          const EachInput<void*>& gradients, const Resources& resources) {
   check_resources(plan.forward.device, plan.workspace_bytes, {"msa", args.forward.msa}, resources);
-
   Arena arena(resources.workspace);
   BackwardCall call = lay_out(arena, plan, args);
   call.kept = checked(plan.forward, kept);

@@ -102,6 +102,12 @@ SCIFUSE_ELEMENTARY(tanh)
 // The card's own: its error is 2 ULP, plus that of rounding x, and subnormal results are zero.
 SCIFUSE_SHARED float exp(float x) { return Math<float>::exp2(x * static_cast<float>(kLog2E)); }
 
+// CUDA's may miss a whole result by 2 ULP, and it may then be rounded down.
+SCIFUSE_SHARED double pow(double x, double y) {
+  const double value = ::pow(x, y);
+  return x == ::floor(x) && y == ::floor(y) && y > 0 ? ::rint(value) : value;
+}
+
 // Within 4 ULP. CUDA's own branches, so that a thread's particles cannot overlap.
 SCIFUSE_SHARED float atan2(float y, float x) {
   constexpr float kPi = 3.14159265358979F;
@@ -164,7 +170,8 @@ SCIFUSE_SHARED V pow(xsimd::batch<T, Arch> x, xsimd::batch<T, Arch> y) {
   const V exponent = y * fn::log(x), value = fn::exp(exponent);
   // A whole power of a number of few digits should come out exact, as it may then be rounded down.
   const V digits = x * V(256);
-  const Mask<V> exact = y == xsimd::floor(y) && digits == xsimd::floor(digits);
+  const Mask<V> exact = y == xsimd::floor(y) && digits == xsimd::floor(digits) &&
+                        value < V(kIsSingle<V> ? 0x1p24 : 0x1p53);
   const Mask<V> usual = !exact && !isnan(exponent) && (x != V(0) || y > V(0));
   return all(usual) ? value
                     : with_rare_lanes(usual, value, x, y, [](T a, T b) { return ::pow(a, b); });

@@ -76,10 +76,11 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    """Under `vmap`, or in a program that is recorded to run later, tensors do not show it."""
-    if torch.compiler.is_exporting() or needs_gradient(tensors):
+    """For a call through the dispatcher. Under `vmap`, or in a program that is recorded to run
+    later, tensors do not show it."""
+    if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
         return True
-    return not torch.compiler.is_compiling() and (torch._C._is_tracing() or is_transformed())
+    return needs_gradient(tensors) or torch._C._are_functorch_transforms_active()
 
 
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:
@@ -111,6 +112,19 @@ def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:
 def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
     """The dispatcher takes longer than the smallest kernels."""
     return is_unwatched(tensors) and not needs_gradient(tensors)
+
+
+def lasts(tensor: Tensor) -> bool:
+    """One that was made under a tracer, a transform or a capture cannot serve a later call."""
+    wrapped = type(tensor) is not Tensor or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not (wrapped or torch._C._is_tracing() or is_capturing(tensor.device))
+
+
+def view_state(tensors: Sequence[Tensor]) -> Any:
+    """All that views of them depend on, or None where a view must not be kept."""
+    if not is_unwatched(tensors):
+        return None
+    return torch.is_grad_enabled(), [(t.data_ptr(), t.requires_grad) for t in tensors]
 
 
 def resolved(tensor: Tensor) -> Tensor:

@@ -59,8 +59,8 @@ class Backend:
         array, number = key
         return (None, number ^ change) if array is None else (array ^ change, 0)
 
-    def makes_lasting_arrays(self) -> bool:
-        """Those made under a tracer, a transform or a graph's capture cannot serve a later call."""
+    def lasts(self, array: Any) -> bool:
+        """Whether what `put` gave can serve a later call."""
         return True
 
     def is_capturing(self) -> bool:

@@ -90,7 +90,7 @@ class Bound:
             else float(given.array)
             for given in inputs
         ]
-        if self.backend.makes_lasting_arrays():
+        if all(map(self.backend.lasts, values)):
             converted[place] = values
         return values
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from scifuse import _core
-from scifuse._adapters import is_eager_tensor, trees
+from scifuse._adapters import is_eager_tensor, library_of, trees
 from scifuse._adapters import numpy as numpy_adapter
 from scifuse.smc._inputs import REALS, Input, read, rows_of
 
@@ -83,7 +83,7 @@ class LinearGaussian:
             if value is None and name not in _REQUIRED:
                 inputs.append(None)
                 continue
-            _, array, declared = read(name, value)
+            _, array, declared = read(name, getattr(value, "_stands_for", value))
             if name in varying and array.ndim <= rank:
                 raise ValueError(
                     f"{name} has shape {tuple(array.shape)}; "
@@ -110,18 +110,25 @@ class LinearGaussian:
                 del vars(self)[name]
 
     def _viewed(self, name: str) -> Any:
-        """A tensor of no axes is viewed anew at each use, since a kept view would miss a change to
-        its `.data`, or to whether gradients are recorded."""
-        if name == "_arrays":
-            return tuple([getattr(self, own) for own in NAMES])
-        if name == "_inputs":
-            return tuple(
-                [
-                    own and Input(own.name, getattr(self, own.name), own.declared)
-                    for own in self._first_inputs
-                ]
-            )
-        return self._scalars[name].reshape((1,) * RANKS[name])
+        """A view of a tensor of no axes would miss a change to its `.data`, or to whether gradients
+        are recorded, so it is then made anew."""
+        tensors = list(self._scalars.values())
+        state = library_of(tensors[0]).view_state(tensors)
+        if state and (kept := self._converted.get("views")) and kept[0] == state:
+            return kept[1][name]
+        views = {own: x.reshape((1,) * RANKS[own]) for own, x in self._scalars.items()}
+        inputs = tuple(
+            [
+                x and Input(x.name, views.get(x.name, x.array), x.declared)
+                for x in self._first_inputs
+            ]
+        )
+        found = views | {"_inputs": inputs, "_arrays": tuple([x and x.array for x in inputs])}
+        if state:
+            self._converted["views"] = state, found
+            for own, view in views.items():
+                view._stands_for = self._scalars[own]  # for dataclasses.replace
+        return found[name]
 
     def _at(self, t: Any) -> "LinearGaussian":
         """The model at one time."""
@@ -150,7 +157,7 @@ class LinearGaussian:
         public = {
             name: getattr(self, name) for name in (*NAMES, "time_varying", "starts_before_data")
         }
-        return {"fields": public, "declared": self._declared()}
+        return {"fields": public | self._scalars, "declared": self._declared()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(LinearGaussian(**state["fields"]).__dict__)

@@ -217,13 +217,14 @@ def pmmh(
         "num_chains": num_chains,
         "num_warmup": num_warmup,
     }
+    fixed = unknowns.fixed() | {name: options.get(name) for name in ("inputs", "y_prev")}
+    sums = [(name, _checksum(name, own)) for name, own in fixed.items() if own is not None]
     problem = {
         "parameters": layout,
-        "the checksum of the observations": _checksum({"observations": observations}),
-        "the checksum of the fixed parameters and inputs": _checksum(
-            unknowns.fixed() | {name: options.get(name) for name in ("inputs", "y_prev")}
-        ),
+        "the checksum of the observations": _checksum("observations", observations),
+        "the checksum of the fixed parameters and inputs": zlib.crc32(repr(sums).encode()),
     }
+
     if start is None:
         settings: dict[str, Any] = {
             "key": seed_of(key),
@@ -285,13 +286,9 @@ def pmmh(
     return PmmhResult(unknowns.values(z.copy()), statistics, len(turns) < end, chains)
 
 
-def _checksum(arrays: Mapping[str, Any]) -> int:
-    total = 0
-    for name, array in arrays.items():
-        if array is not None:
-            values = on_host(read(name, array).array).astype(np.float32)
-            total = zlib.crc32(np.nan_to_num(values).tobytes(), total)
-    return total
+def _checksum(name: str, array: Any) -> int:
+    values = on_host(read(name, array).array).astype(np.float32)
+    return zlib.crc32(np.nan_to_num(values).tobytes())
 
 
 def _support(prior: Any) -> Any:

@@ -95,7 +95,6 @@ class FilterResult:
         chosen = resample(
             self.log_weights, key=key, scheme="multinomial", num_samples=n, device=device
         )
-
         # A failed filter's slots are their own ancestors, and there may be more than particles.
         index = chosen.ancestors.clip(max=particles.shape[-2] - 1)
         return library_of(particles).take_along(particles, index[..., None], -2)

@@ -54,12 +54,12 @@ class TorchBackend(Backend):
             return model._converted[slot]
         with torch.inference_mode(False):
             converted = self.put(given)
-        if self.makes_lasting_arrays():
+        if self.lasts(converted):
             model._converted[slot] = converted
         return converted
 
-    def makes_lasting_arrays(self) -> bool:
-        return torch_adapter.is_unwatched((None,)) and not self.is_capturing()
+    def lasts(self, array: Any) -> bool:
+        return not isinstance(array, Tensor) or torch_adapter.lasts(array)
 
     def key(self, key: Any) -> tuple[Any, int]:
         array, number = key_on(self.home, key)

@@ -70,10 +70,14 @@ class Unknowns:
             self.size = place.stop
 
     def fixed(self) -> dict[str, Any]:
-        """The parameters that do not move."""
+        """The parameters that do not move, and the settings that are the same in any process."""
         model, moving = self.model, {unknown.name for unknown in self.each}
-        given = model._inputs if isinstance(model, LinearGaussian) else parameters_of(model).inputs
-        return {own.name: own.array for own in given if own and own.name not in moving}
+        if isinstance(model, LinearGaussian):
+            given, settings = list(model._inputs), {"starts_before_data": model.starts_before_data}
+        else:
+            given, settings = list(parameters_of(model).inputs), dict(parameters_of(model).settings)
+        values = {own.name: own.array for own in given if own and own.name not in moving}
+        return values | {f"{n}={x}": 0 for n, x in settings.items() if not callable(x)}
 
     def first(self) -> Any:
         return np.concatenate([unknown.first.ravel() for unknown in self.each])

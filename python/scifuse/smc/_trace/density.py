@@ -51,7 +51,6 @@ class _Solver:
         """Finds the draw at which `node` equals `target`, and returns the log-density of that."""
         stretch: Any = 0.0
         size = abs(target)
-
         while node is not draw:
             inner = [k for k, arg in enumerate(node.args) if draw in reachable(arg)]
             op = node.name

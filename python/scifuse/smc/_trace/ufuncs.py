@@ -183,7 +183,6 @@ def _gamma(a: Any) -> Any:
     size = np.exp(_gammaln(a))
     if a.kind != Kind.REAL:
         size = np.rint(size)
-
     return where(
         a < 0, unless_invalid(a > np.floor(a), where(np.floor(a) % 2 == 1, -size, size)), size
     )
