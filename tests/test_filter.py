@@ -377,3 +377,23 @@ def test_the_largest_filters_that_one_block_holds(cuda, name, count, steps, thre
         for own in (y, y[:4])
     )
     assert_same_bits([own[:4] for own in fields(many, FINAL)], fields(few, FINAL))
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(7, "float32"), (16, "float32"), (3, "float64"), (8, "float64")]
+)
+@pytest.mark.parametrize("keep", ["likelihood", "history"])
+def test_a_large_batch_of_wide_states_equals_tiled_ones(cuda, size, dtype, keep):
+    """Only a large one is predicted in place."""
+    model, y = random_model(size, 2, controls=0), random_series((200,), 9, 2)
+    y[1, 4] = np.inf
+    for count, threshold in ((130, 0.5), (1024, 1), (1025, 0.3), (2800, 0), (5000, 0.5)):
+        options = {"key": 1, "device": cuda, "dtype": dtype, "ess_threshold": threshold}
+        runs = []
+        for path in paths.smc_paths():
+            with paths.prefer(smc=path):
+                result = smc.filter(model, y, num_particles=count, keep=keep, **options)
+            runs.append(fields(result, FINAL))
+            if keep == "history":
+                runs[-1] += [*fields(result, SUMMARIES), *result.history]
+        assert_same_bits(*runs)

@@ -34,6 +34,17 @@ std::optional<CompactShape> choose_compact(const Call<SeriesIo, Real>& call, int
 }
 
 template <class Real>
+Spreading choose_resident(const Call<SeriesIo, Real>& call, int summarised, int64_t blocks) {
+  const DeviceProperties& device = call.plan.device;
+  const SizedModel model = call.model();
+  const int particles = call.io.num_particles, threads = tile_threads(particles);
+  const Spreading usual =
+      choose_spread(device, model, kResidentSeries, particles, summarised, blocks);
+  if (!model.updates_in_place(blocks > device.multiprocessors ? 1 : usual.spread)) return usual;
+  return {1, SharedLayout(model, kResidentInPlace, threads).bytes(threads, summarised)};
+}
+
+template <class Real>
 void run_on_cuda(const Call<SeriesIo, Real>& call) {
   using scifuse::cuda::launch;
   const auto& [plan, job, device, resources, io, params] = call;
@@ -59,8 +70,7 @@ void run_on_cuda(const Call<SeriesIo, Real>& call) {
         continue;
       }
       const int64_t blocks = int64_t{filters} * io.num_tiles;
-      const auto [spread, bytes] =
-          choose_spread(plan.device, model, kResidentSeries, io.num_particles, summarised, blocks);
+      const auto [spread, bytes] = choose_resident(call, summarised, blocks);
       launch(series_kernel(call, KernelKind::series_resident, spread), queue,
              {blocks, block_threads(kResidentSeries, spread, threads), bytes, io.num_tiles},
              {&io, params, &first});

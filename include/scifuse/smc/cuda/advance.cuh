@@ -225,8 +225,8 @@ struct Block {
 
   // Copies the states from shared memory to the block's own rows of a filter's dense array.
   __device__ void write_states(Real* filter, int width, int start = chunk_start()) const {
-    copy_rows<M::kWidth>(filter + int64_t{first} * width, states.data, States::kPitch, width, start,
-                         0, count, [](int row) { return row; });
+    copy_rows<M::kWidth>(filter + int64_t{first} * width, states, width, start, 0, count,
+                         [](int row) { return row; });
   }
 
   __device__ void write_log_weights(Real* filter, int start = chunk_start()) const {

@@ -52,10 +52,10 @@ struct Cluster {
     return shared;
   }
 
-  // Row `index` of an array that has a tile in each block.
+  // Entry `index` of an array that has a tile in each block.
   template <class T>
-  static __device__ T* in_tiles(T* shared, unsigned index, int pitch = 1) {
-    return in_block(shared + index % kTile * pitch, index / kTile);
+  static __device__ T* in_tiles(T* shared, unsigned index) {
+    return in_block(shared + index % kTile, index / kTile);
   }
 };
 

@@ -57,9 +57,9 @@ class PackedFilter {
     marks_ = reinterpret_cast<int*>(start);
     log_weights_ = reinterpret_cast<Real*>(marks_ + kChunk);
     states_.data = log_weights_ + kChunk;
-    other_states_.data = states_.data + (state_sets - 1) * kChunk * States::kPitch;
+    other_states_.data = states_.data + (state_sets - 1) * kChunk * M::kWidth;
     scratch_ =
-        states_.data + state_sets * kChunk * States::kPitch + threadIdx.y * M::scratch_size(params);
+        states_.data + state_sets * kChunk * M::kWidth + threadIdx.y * M::scratch_size(params);
   }
 
   __device__ M model() const { return M(params_, scratch_); }
@@ -171,11 +171,11 @@ class PackedFilter {
         reduce_lanes(heaviest, Team::size(), [](int a, int b) { return min(a, b); }) % kChunk;
     SCIFUSE_NO_UNROLL
     for (int d = 0; d < io_.state_size; ++d) {
-      const Real centre = states_.data[row_of(heaviest) * States::kPitch + d];
+      const Real centre = *states_.at(row_of(heaviest), d);
       Real first = 0, second = 0;
       SCIFUSE_UNROLL
       for (int k = 0; k < kItems; ++k) {
-        const Real gap = weight[k] > 0 ? states_.data[row(k) * States::kPitch + d] - centre : 0;
+        const Real gap = weight[k] > 0 ? *states_.at(row(k), d) - centre : 0;
         first += weight[k] * gap;
         second = Math<Real>::mul_add(weight[k] * gap, gap, second);
       }
@@ -191,14 +191,13 @@ class PackedFilter {
     const int64_t first = index * io_.num_particles + particle(0);
     SCIFUSE_NO_UNROLL
     for (int k = 0; k < kItems && is_real(k); ++k) {
-      const Real* from =
-          states_.data + (resampled ? row_of(marks_[row(k)]) : row(k)) * States::kPitch;
+      const int from = resampled ? row_of(marks_[row(k)]) : row(k);
       if (D == M::kWidth) {
-        using Row = Vector<Real, M::kWidth>;
-        reinterpret_cast<Row*>(particles)[first + k] = *reinterpret_cast<const Row*>(from);
+        reinterpret_cast<Vector<Real, M::kWidth>*>(particles)[first + k] =
+            states_.template components<M::kWidth>(from, 0);
       } else {
         SCIFUSE_NO_UNROLL
-        for (int d = 0; d < D; ++d) particles[(first + k) * D + d] = from[d];
+        for (int d = 0; d < D; ++d) particles[(first + k) * D + d] = *states_.at(from, d);
       }
       log_weights[first + k] = resampled ? io_.equal_log_weight : log_weights_[row(k)];
       if (ancestors) ancestors[first + k] = marks_[row(k)];

@@ -93,8 +93,8 @@ __global__ void __launch_bounds__(kTileThreads, 1024 / kTileThreads)
   if (io.ancestors) write_striped(io.ancestors + out, count, ancestor);
   if (!io.out_particles) return;
   const int D = io.state_size;
-  copy_rows<0>(io.out_particles + out * D, work.states_at(place), D, D, chunk_start(), 0, count,
-               ancestor);
+  copy_rows<0>(io.out_particles + out * D, Rows<Real>::dense(work.states_at(place), D), D,
+               chunk_start(), 0, count, ancestor);
 }
 
 }  // namespace scifuse::smc::cuda

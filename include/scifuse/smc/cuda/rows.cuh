@@ -92,45 +92,75 @@ struct Rows {
   }
 };
 
-// Rows in shared memory, padded with zeros to `Width`.
+// The N components from `first` of a row, given where each of its 16-byte pieces is.
+template <int N, class Real, class PieceAt>
+__device__ Vector<Real, N> load_pieces(int first, PieceAt piece_at) {
+  constexpr int kVector = smaller<int>(N, 16 / sizeof(Real));
+  Vector<Real, N> all;
+  SCIFUSE_UNROLL
+  for (int d = 0; d < N; d += kVector) {
+    const auto piece = *reinterpret_cast<const Vector<Real, kVector>*>(piece_at(first + d));
+    SCIFUSE_UNROLL
+    for (int e = 0; e < kVector; ++e) all.element[d + e] = piece.element[e];
+  }
+  return all;
+}
+
+// at(k, d) points to component d of lane k's row.
+template <class Real, int Width, int Lanes, class At>
+__device__ auto load_state(At at) {
+  RegisterState<Pack<Real, Lanes>, Width> state;
+  SCIFUSE_UNROLL
+  for (int k = 0; k < Lanes; ++k) {
+    const auto row = load_pieces<Width, Real>(0, [&](int d) { return at(k, d); });
+    SCIFUSE_UNROLL
+    for (int d = 0; d < Width; ++d) state.component[d].lane[k] = row.element[d];
+  }
+  return state;
+}
+
+// Rows in shared memory, padded with zeros to `Width`. The order of a row's 16-byte pieces depends
+// on its number, so that the same piece of eight neighbours lies in different banks.
 template <class Real, int Width>
 struct SharedRows {
   static constexpr int kVector = smaller<int>(Width, 16 / sizeof(Real));
-  static constexpr int kPitch = shared_pitch(Width, sizeof(Real));
+  static constexpr unsigned kPieces = Width / kVector;
 
   Real* data;
 
+  __device__ Real* at(int row, int d) const {
+    return data + row * Width + (d ^ static_cast<int>(row / (8 / kPieces) % kPieces * kVector));
+  }
+
   // A warp starts to fill `count` rows from `first`, from dense and aligned ones.
   __device__ void stage(const Real* from, int first, int count) const {
-    constexpr unsigned kPieces = Width / kVector, kStep = 32 / kPieces;
+    constexpr unsigned kStep = 32 / kPieces;
     const unsigned d = lane_index() % kPieces * kVector, row = first + lane_index() / kPieces;
     SCIFUSE_UNROLL
     for (unsigned k = 0; k < count; k += kStep)
-      copy_async<kVector * sizeof(Real)>(data + row * kPitch + d + k * kPitch,
+      copy_async<kVector * sizeof(Real)>(at(row + k % 8, d) + k / 8 * 8 * Width,
                                          from + row * Width + d + k * Width);
   }
 
   template <int N>
   __device__ Vector<Real, N> components(int row, int first) const {
-    return *reinterpret_cast<const Vector<Real, N>*>(data + row * kPitch + first);
+    return load_pieces<N, Real>(first, [&](int d) { return at(row, d); });
   }
 
-  // row_at(k) points to lane k's row.
-  template <int Lanes, class RowAt>
-  static __device__ auto load_from(RowAt row_at) {
-    RegisterState<Pack<Real, Lanes>, Width> state;
+  template <int N>
+  __device__ void set_components(int row, int first, const Vector<Real, N>& values) const {
     SCIFUSE_UNROLL
-    for (int k = 0; k < Lanes; ++k) {
-      const auto vector = *reinterpret_cast<const Vector<Real, Width>*>(row_at(k));
+    for (int d = 0; d < N; d += kVector) {
+      Vector<Real, kVector> piece;
       SCIFUSE_UNROLL
-      for (int d = 0; d < Width; ++d) state.component[d].lane[k] = vector.element[d];
+      for (int e = 0; e < kVector; ++e) piece.element[e] = values.element[d + e];
+      *reinterpret_cast<Vector<Real, kVector>*>(at(row, first + d)) = piece;
     }
-    return state;
   }
 
   template <int Lanes>
   __device__ auto load(const Pack<int, Lanes>& row) const {
-    return load_from<Lanes>([&](int k) { return data + row.lane[k] * kPitch; });
+    return load_state<Real, Width, Lanes>([&](int k, int d) { return at(row.lane[k], d); });
   }
 
   template <int Lanes>
@@ -141,7 +171,7 @@ struct SharedRows {
       Vector<Real, Width> vector;
       SCIFUSE_UNROLL
       for (int d = 0; d < Width; ++d) vector.element[d] = state.component[d].lane[k];
-      *reinterpret_cast<Vector<Real, Width>*>(data + row.lane[k] * kPitch) = vector;
+      set_components(row.lane[k], 0, vector);
     }
   }
 };
@@ -171,8 +201,8 @@ struct LazyState {
 template <int Width, class Real, int Lanes>
 __device__ auto load_rows(const Rows<Real>& from, const Pack<int, Lanes>& row) {
   if (from.template is_dense<Width>()) {
-    return SharedRows<Real, Width>::template load_from<Lanes>(
-        [&](int k) { return from.data + int64_t{row.lane[k]} * Width; });
+    return load_state<Real, Width, Lanes>(
+        [&](int k, int d) { return from.data + int64_t{row.lane[k]} * Width + d; });
   }
   RegisterState<Pack<Real, Lanes>, Width> state;
   SCIFUSE_UNROLL
@@ -188,9 +218,9 @@ __device__ auto load_rows(const Rows<Real>& from, const Pack<int, Lanes>& row) {
 // A warp writes those of the dense rows [chunk, chunk + kChunk) of `to` that lie in [begin, end),
 // each from row source(row) of `from`, which must exist for all of them. `Width` is the row size to
 // specialise for.
-template <int Width, class Real, class Source>
-__device__ void copy_rows(Real* to, const Real* from, int pitch, int width, int chunk, int begin,
-                          int end, Source source) {
+template <int Width, class Real, class From, class Source>
+__device__ void copy_rows(Real* to, const From& from, int width, int chunk, int begin, int end,
+                          Source source) {
   const auto copy = [&]<unsigned Pieces, unsigned N>() {
     using Piece = Vector<Real, N>;
     const unsigned pieces = Pieces > 0 ? Pieces : width / N;
@@ -205,8 +235,8 @@ __device__ void copy_rows(Real* to, const Real* from, int pitch, int width, int 
       SCIFUSE_UNROLL
       for (int k = 0; k < kAtOnce; ++k) {
         const unsigned e = first + 32 * k, row = Pieces > 0 ? e / pieces : e * reciprocal >> 24;
-        moved[k] = reinterpret_cast<const Piece*>(from + int64_t{source(chunk + row)} *
-                                                             pitch)[e - row * pieces];
+        moved[k] =
+            *reinterpret_cast<const Piece*>(from.at(source(chunk + row), (e - row * pieces) * N));
       }
       SCIFUSE_UNROLL
       for (int k = 0; k < kAtOnce; ++k) {

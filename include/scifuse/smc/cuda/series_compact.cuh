@@ -182,8 +182,7 @@ class CompactSeries {
 
   __device__ void sum_moments() const {
     const TileScale<Real> scale = shared_.reduction[tile()].scale();
-    const typename Tiles::States states{block_.states.data +
-                                        tile() * kTile * Tiles::States::kPitch};
+    const typename Tiles::States states{block_.states.data + tile() * kTile * M::kWidth};
     SCIFUSE_NO_UNROLL
     for (int c = 0; c < kChunks; ++c) {
       summary(tile()).template sum<M::kWidth>(scale, block_.log_weights + tile() * kTile, states,

@@ -3,7 +3,9 @@
 // slots, in whichever block has them; after a barrier they gather from one buffer of states and
 // predict into the other. Meanwhile the clerk keeps the ledger and prepares the step after, in the
 // second of two scratches. A light, narrow model is never spread: its second half of warps draw the
-// noise of the step after, in the second of two buffers.
+// noise of the step after, in the second of two buffers. A large batch of wider states has one
+// buffer: the ancestors' states replace the old ones by way of registers, and are predicted in
+// place.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -31,7 +33,8 @@ class ResidentSeries {
         params_(params),
         item_(item),
         shared_(shared),
-        block_(params, kResidentSeries, threads_before_clerk() / (kAhead ? 2 : 1)) {
+        block_(params, kInPlace ? kResidentInPlace : kResidentSeries,
+               threads_before_clerk() / (kAhead ? 2 : 1)) {
     block_.take_tile(io, Cluster::rank());
   }
 
@@ -49,14 +52,15 @@ class ResidentSeries {
       serve();
     }
     // Another block may still be reading this one's moments.
-    if (alone()) return;
-    Cluster::arrive_without_fence();
-    Cluster::wait();
+    if (!alone()) stand_by();
   }
 
  private:
   static constexpr bool kAhead = shape_of<M>().draws_ahead(Spread),
-                        kSpreads = Spread > 1 && !kAhead;
+                        kSpreads = Spread > 1 && !kAhead,
+                        kInPlace = shape_of<M>().updates_in_place(Spread);
+  // Components that move together, which is 64 registers.
+  static constexpr int kMoved = 32 / sizeof(Real);
   using Tile = Block<M, kSpreads ? Spread : 1, kAhead>;
 
   __device__ int tile() const { return static_cast<unsigned>(block_.first) / kTile; }
@@ -64,6 +68,15 @@ class ResidentSeries {
   __device__ Summary<Real> summary() const {
     return {&shared_.heaviest, block_.moments, io_.state_size, block_.warps};
   }
+
+  // Before step `next`, whose time that is.
+  __device__ bool resamples(int next, uint32_t time, const Totals& totals) const {
+    return __any_sync(kFullWarp,
+                      next < io_.steps && io_.resamples(time, totals.sum, totals.second));
+  }
+
+  // Whether the cluster has a barrier after the marks.
+  __device__ bool meets(bool resample) const { return !alone() && (resample || io_.mean); }
 
   // Returns placing() once every block has cleared its marks and read the last step's moments. That
   // barrier is passed while the sums go round the cluster.
@@ -97,8 +110,7 @@ class ResidentSeries {
         return io_.template write_failure<WarpTeam>(
             item_, step, first, block_.owns_chunk() ? min(first + kChunk, io_.num_particles) : 0);
       }
-      const bool resample =
-          __any_sync(kFullWarp, !last && io_.resamples(stream.time, totals.sum, totals.second));
+      const bool resample = resamples(step + 1, stream.time, totals);
       mark(resample, slots, cumulative);
       if (last) break;
       if (block_.owns_chunk()) inherit(resample, io_.shift(stream.time, totals.sum));
@@ -137,6 +149,7 @@ class ResidentSeries {
       int* const mark = Cluster::in_tiles(block_.marks, slot);
       if (wanted) *mark = particle;
     });
+    if (!meets(resample)) return;
     Cluster::arrive();
     Cluster::wait();
   }
@@ -145,24 +158,56 @@ class ResidentSeries {
   __device__ void inherit(bool resample, Real shift) const {
     if (resample) {
       own_items(block_.log_weights) = splat(io_.equal_log_weight);
-      return fill_gaps(block_.marks + chunk_start());
+      fill_gaps(block_.marks + chunk_start());
+      if constexpr (kInPlace) copy_ancestors();
+      return;
     }
     lower(own_items(block_.log_weights), shift);
     keep_particles(block_.marks, block_.first, block_.count);
+  }
+
+  // Component d of a particle, in whichever block has it.
+  static __device__ const Real* in_cluster(const typename Tile::States& states, unsigned particle,
+                                           int d) {
+    return Cluster::in_block(states.at(particle % kTile, d), particle / kTile);
+  }
+
+  __device__ void copy_ancestors() const {
+    SCIFUSE_NO_UNROLL
+    for (int first = 0; first < M::kWidth; first += kMoved) {
+      Vector<Real, kMoved> moved[kItems];
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kItems; ++k) {
+        const int particle = block_.marks[striped_row(k)];
+        moved[k] = load_pieces<kMoved, Real>(
+            first, [&](int d) { return in_cluster(block_.states, particle, d); });
+      }
+      if (alone()) {
+        sync_workers(block_.workers);
+      } else {
+        Cluster::arrive();
+        Cluster::wait();
+      }
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kItems; ++k)
+        block_.states.set_components(striped_row(k), first, moved[k]);
+    }
   }
 
   __device__ void advance(int step, const Stream& stream) {
     if (kSpreads) sync_workers(block_.workers);
     const auto ancestor = [&](int row) { return block_.marks[row]; };
     const auto previous = block_.states;
-    block_.states = block_.other_states;
-    block_.other_states = previous;
+    if (!kInPlace) {
+      block_.states = block_.other_states;
+      block_.other_states = previous;
+    }
     const auto load = [&](const typename Tile::Index& row) {
+      if (kInPlace) return previous.load(row);
       const auto particle = row.from([&](int k) { return ancestor(row.lane[k]); });
       if (alone()) return previous.load(particle);
-      return previous.template load_from<M::kLanes>([&](int k) {
-        return Cluster::in_tiles(previous.data, particle.lane[k], previous.kPitch);
-      });
+      return load_state<Real, M::kWidth, M::kLanes>(
+          [&](int k, int d) { return in_cluster(previous, particle.lane[k], d); });
     };
     block_.advance(M(params_, block_.scratch_for(step)), step & 1, io_.predicts(stream), stream,
                    nullptr, load, block_.states, [&](int row) { return block_.log_weights[row]; });
@@ -179,19 +224,21 @@ class ResidentSeries {
     block_.write_log_weights(log_weights + row * io_.num_particles);
   }
 
+  // A barrier of the cluster, for a warp that has nothing to show at it.
+  static __device__ void stand_by() {
+    Cluster::arrive_without_fence();
+    Cluster::wait();
+  }
+
   __device__ void draw() const {
     Stream stream = uniform_stream(io_, item_);
     for (int step = 0;; ++step, ++stream.time) {
       if (step < io_.steps) block_.draw_ahead(stream, block_.warp - block_.warps, step & 1);
       shared_.desk.await_sums(step & 1);
-      const auto placed = [&] {
-        return shared_.desk.placing(io_, step & 1, tile(), false).slots.begin >= 0;
-      };
-      if (!once_clear(placed)) return;
-      if (!alone()) {
-        Cluster::arrive_without_fence();
-        Cluster::wait();
-      }
+      const auto [slots, totals] = once_clear(
+          [&] { return shared_.desk.placing(io_, step & 1, tile(), io_.needs_squares); });
+      if (slots.begin < 0) return;
+      if (meets(resamples(step, stream.time, totals))) stand_by();
       if (step == io_.steps) return;
     }
   }
@@ -205,6 +252,7 @@ class ResidentSeries {
     if (keeps_ledger) ledger.open(io_, item_);
     Weighing kept{};
     double offsets = 0;
+    const uint32_t first_time = io_.stream(item_).time;
     for (int step = -1;; ++step) {
       const int turn = (step + 1) & 31, round = turn & 1;
       const bool last = step + 1 == io_.steps;
@@ -228,7 +276,8 @@ class ResidentSeries {
                           io_.needs_squares ? desk.reduction[round].squares() : WeightSum{},
                           io_.needs_squares);
       });
-      if (sum.usable()) share_moments(step, round, sum);
+      if (sum.usable())
+        share_moments(step, round, sum, resamples(step + 1, first_time + step + 1, {sum, squares}));
       if (lane_index() == turn) kept = {sum, squares, kept.constant};
       const bool ends = last || !sum.usable();
       if (keeps_ledger && (ends || turn == 31))
@@ -237,18 +286,20 @@ class ResidentSeries {
     }
   }
 
-  // In a cluster this is also the clerk's part in the barrier after the marks.
-  __device__ void share_moments(int step, int round, const WeightSum& sum) const {
+  // In a cluster this is also the clerk's part in the barriers after the marks.
+  __device__ void share_moments(int step, int round, const WeightSum& sum, bool resample) const {
     const int size = io_.mean && step >= 0 ? io_.state_size : 0, d = lane_index();
     if (size > 0) shared_.summed.wait(step & 1);
     if (alone()) {
       if (d < size) io_.write_moments(item_, step, d, moments_of_only_tile(sum, summary().of(d)));
       return;
     }
+    if (!meets(resample)) return;
     if (d < size) shared_.moments[d] = summary().of(d);
     __syncwarp();
     Cluster::arrive();
     Cluster::wait();
+    for (int first = 0; kInPlace && resample && first < M::kWidth; first += kMoved) stand_by();
     // The last blocks take them, since the first keeps the ledger.
     for (int own = io_.num_tiles - 1 - tile(); own < size; own += io_.num_tiles) {
       const Moments merged = merge_moments<WarpTeam>(
@@ -267,7 +318,7 @@ class ResidentSeries {
 
 template <Model M, int Spread>
 __global__ void __launch_bounds__(block_threads(kResidentSeries, Spread),
-                                  blocks_per_multiprocessor(shape_of<M>(), kResidentSeries, Spread))
+                                  resident_blocks(shape_of<M>(), Spread))
     series_resident(const __grid_constant__ SeriesIo<typename M::Real> io,
                     const __grid_constant__ typename M::Params params, const uint32_t first_item) {
   __shared__ typename ResidentSeries<M, Spread>::Shared shared;

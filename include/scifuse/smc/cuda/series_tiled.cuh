@@ -209,8 +209,9 @@ class TiledSeries {
     if constexpr (kInShared) {
       block_.write_states(io_.all_particles + at * D, D);
     } else {
-      copy_rows<0>(own_rows(io_.all_particles + at * D).data, states_after(step), D, D,
-                   chunk_start(), 0, count, [&](int row) { return block_.particle(row); });
+      copy_rows<0>(own_rows(io_.all_particles + at * D).data,
+                   Rows<Real>::dense(states_after(step), D), D, chunk_start(), 0, count,
+                   [&](int row) { return block_.particle(row); });
     }
     block_.write_log_weights(io_.all_log_weights + at);
     write_striped(io_.all_ancestors + at + first, count, ancestor);

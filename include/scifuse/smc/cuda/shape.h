@@ -22,12 +22,6 @@ SCIFUSE_INLINE int placing_parts(int tiles, int threads) {
   return smaller(ceil_div(tiles, threads), 64);
 }
 
-// The padding keeps a warp's 16-byte accesses to different rows in different banks.
-SCIFUSE_INLINE constexpr int shared_pitch(int width, int real_bytes) {
-  const int vector = 16 / real_bytes;
-  return width > vector ? width + vector : width;
-}
-
 // What a block's shape depends on in a model (model.h).
 struct ModelShape {
   int width;
@@ -41,6 +35,12 @@ struct ModelShape {
   // particle's first four normals are then drawn ahead of their use.
   SCIFUSE_INLINE constexpr bool draws_ahead(int spread) const {
     return spread > 1 && narrow() && !heavy;
+  }
+
+  // Two buffers of states like these would leave a multiprocessor too few warps, so a large batch
+  // of a resident series has one.
+  SCIFUSE_INLINE constexpr bool updates_in_place(int spread) const {
+    return spread == 1 && bytes() > 16 && bytes() <= 64 && !heavy;
   }
 };
 
@@ -66,6 +66,7 @@ struct Holding {
 inline constexpr int kStepMarks = 2;
 inline constexpr Holding kStep{4 * kStepMarks, 1, 2, 32, 5};
 inline constexpr Holding kResidentSeries{4, 2, 2, 32, 5};
+inline constexpr Holding kResidentInPlace{4, 1, 2, 32, 5};
 inline constexpr Holding kTiledSeries{4, 1, 1, 0, 4};
 
 // `spread` is how many warps run the model on each chunk of particles (clerk.cuh): 1, 2 or, for a
@@ -87,6 +88,11 @@ SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(const ModelShape& model, 
                                                            : 4;
 }
 
+SCIFUSE_INLINE constexpr int resident_blocks(const ModelShape& model, int spread) {
+  if (model.updates_in_place(spread)) return model.narrow() ? 4 : 3;
+  return blocks_per_multiprocessor(model, kResidentSeries, spread);
+}
+
 // Byte offsets. A model of run-time size keeps its states and scratch in global memory.
 struct SharedLayout {
   int real, marks, log_weights, states, state_bytes, normals, moments;
@@ -98,7 +104,7 @@ struct SharedLayout {
         marks(model.width > 0 ? holding.scratches * model.scratch_size * real : 0),
         log_weights(marks + threads * kItems * holding.mark_bytes),
         states(log_weights + threads * kItems * real),
-        state_bytes(threads * kItems * shared_pitch(model.width, real) * real),
+        state_bytes(threads * kItems * model.width * real),
         normals(states + holding.states * state_bytes),
         moments(normals + (ahead ? holding.states * threads * kItems * 4 * real : 0)) {}
 
@@ -121,8 +127,7 @@ struct PackedShape {
     PackedShape shape;
     while (shape.lanes * kItems < smaller(particles, kChunk)) shape.lanes *= 2;
     shape.filters = 32 / shape.lanes;
-    const int reals = kChunk * (1 + state_sets * shared_pitch(model.width, model.real_bytes)) +
-                      shape.filters * model.scratch_size;
+    const int reals = kChunk * (1 + state_sets * model.width) + shape.filters * model.scratch_size;
     shape.bytes = kChunk * int{sizeof(int)} + reals * model.real_bytes;
     return shape;
   }

@@ -246,9 +246,8 @@ class Step {
       SCIFUSE_NO_UNROLL
       for (int chunk = block_.warp * kChunk; chunk < high - base; chunk += round) {
         fill_gaps(marks + chunk);
-        copy_rows<M::kWidth>(io_.out_particles + first * D, block_.states.data,
-                             block_.states.kPitch, D, chunk, low - base, high - base,
-                             [&](int row) { return marks[row]; });
+        copy_rows<M::kWidth>(io_.out_particles + first * D, block_.states, D, chunk, low - base,
+                             high - base, [&](int row) { return marks[row]; });
         if (!io_.ancestors) continue;
         SCIFUSE_NO_UNROLL
         for (int row = max(chunk, low - base) + lane_index();

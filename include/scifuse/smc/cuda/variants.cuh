@@ -40,10 +40,10 @@ const void* series_kernel_of(KernelKind kind, int spread) {
   }
   if constexpr (shape_of<M>().narrow()) {
     if (kind == KernelKind::series_packed) return address_of(series_packed<M>);
-    if constexpr (!M::kHeavy) {
-      if (kind == KernelKind::series_resident && spread == 1)
-        return address_of(series_resident<M, 1>);
-    }
+  }
+  if constexpr ((shape_of<M>().narrow() && !M::kHeavy) || shape_of<M>().updates_in_place(1)) {
+    if (kind == KernelKind::series_resident && spread == 1)
+      return address_of(series_resident<M, 1>);
   }
   if constexpr (M::kWidth > 0) {
     if (kind == KernelKind::series_resident) return address_of(series_resident<M, kSpreadOf<M>>);
