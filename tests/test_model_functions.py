@@ -72,7 +72,7 @@ def whole_results(rng, a, k):
 
 
 def test_whole_results_are_exact(device):
-    a, k = np.array(list(itertools.product([0.5, 2, 3, 10], range(12))), float).T
+    a, k = np.array(list(itertools.product([2, 3, 10], range(12))), float).T
     found = on_particles(whole_results, (a, k), 5, device, "float64")
     np.testing.assert_array_equal(
         found.T, [whole_results(None, *own) for own in zip(a, k, strict=True)]

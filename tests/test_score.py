@@ -487,7 +487,8 @@ def test_a_graph_holds_a_gradient(cuda, built_in):
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         expected = gradient()
-    with torch.cuda.graph(graph, stream=stream):
+    # It compiles for seconds, during which a call from JAX's threads would end a global capture.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         found = gradient()
     graph.replay()
     assert found == expected

@@ -166,8 +166,8 @@ class FilterResult:
         if "log_weights" in self.__dict__:
             raw, shown = self._fetch("raw_log_weights"), found[1].array
             xp = library_of(raw).xp
-            kinds = [(library_of(x), x.shape, getattr(x, "device", None)) for x in (shown, raw)]
-            if kinds[0] == kinds[1]:
+            kinds = [(x.shape, getattr(x, "device", None)) for x in (shown, raw)]
+            if library_of(shown) is library_of(raw) and kinds[0] == kinds[1]:
                 edited = shown + xp.nan_to_num(self._fetch("log_total"))[..., None]
                 found[1] = found[1]._replace(
                     array=xp.where(shown == self._normalised(), raw, edited)
