@@ -50,14 +50,14 @@ def few_series():
         for path in paths.smc_paths():
             with paths.prefer(smc=path):
                 series(linear(size), 3, count, dtype=dtype, keep="history", ess_threshold=0.8)
-    for size in (4, 16):
-        series(linear(size), 3, 2100, dtype="float32", keep="likelihood", ess_threshold=0.8)
+    for size, keep in itertools.product((4, 16), ("likelihood", "last")):
+        series(linear(size), 3, 2100, dtype="float32", keep=keep, ess_threshold=0.8)
     for scheme in SCHEMES[1:]:
         series(linear(3), 3, 2100, scheme=scheme, ess_threshold=1)
 
 
 def many_series():
-    for size, count, keep in itertools.product((4, 7, 16), (300, 1100), ("likelihood", "history")):
+    for size, count, keep in itertools.product((4, 7, 16), (300, 1100), ("last", "history")):
         series(linear(size), 140, count, dtype="float32", keep=keep, ess_threshold=0.8)
     for dtype, size in (("float32", 3), ("float64", 2), ("float64", 7)):
         series(linear(size), 540, 1100, dtype=dtype, ess_threshold=0.8)

@@ -158,7 +158,9 @@ def test_series_and_resampling(device):
         first = smc.filter(model, y[:3], num_particles=50, key=1, replicates=2)
         result = smc.filter(model, y[3:], start=first, keep="history")
         chosen = smc.resample(log_w, key=2, scheme="stratified", num_samples=7)
-        return result.log_likelihood, result.mean, result.log_weights, *result.history, *chosen
+        last = smc.filter(model, y[3:], start=first, keep="last").mean
+        kept = result.log_likelihood, result.mean, result.log_weights, *result.history
+        return *kept, last, *chosen
 
     y = torch.randn(5, 2, device=device)
     assert_same_bits(torch.compile(run, fullgraph=True, backend="aot_eager")(y), run(y))

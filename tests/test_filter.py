@@ -25,6 +25,11 @@ from smc_reference import SCHEMES, assert_same_bits
 REALS = ["float32", "float64"]
 
 
+def assert_is_last_row(last, whole, names=SUMMARIES):
+    assert_same_bits(fields(last, FINAL), fields(whole, FINAL))
+    assert_same_bits(fields(last, names), [array[:, -1:] for array in fields(whole, names)])
+
+
 def check(device, model, count, length, dtype, scheme="systematic", threshold=0.7):
     y, inputs = random_series((2,), length, model.C.shape[-2]), random_inputs((2,), length)
     options = {
@@ -41,6 +46,7 @@ def check(device, model, count, length, dtype, scheme="systematic", threshold=0.
     cheapest = smc.filter(model, y, keep="likelihood", **options)
     assert_same_bits(fields(cheapest, FINAL), fields(result, FINAL))
     assert (cheapest.mean, cheapest.history) == (None, None)
+    assert_is_last_row(smc.filter(model, y, keep="last", **options), result)
 
 
 @pytest.mark.parametrize("dtype", REALS)
@@ -281,6 +287,28 @@ def test_covariance_and_quantiles(device, monkeypatch, convert, keep):
         )
 
 
+@pytest.mark.parametrize("count", [50, 700, 3000])
+@pytest.mark.parametrize("length", [0, 1, 2, 7])
+def test_keeping_the_last_step(smc_device, count, length):
+    """Filters fail at the first step, at the last and in between."""
+    model, y = random_model(3, 2, controls=0), random_series((4,), length, 2)
+    y[0, :1], y[1, -1:], y[2, 3:4] = np.inf, np.inf, np.inf
+    options = {"num_particles": count, "key": 0, "device": smc_device, "ess_threshold": 0.3}
+    options |= {"covariance": True, "quantiles": [0.1, 0.5]}
+    last, whole = (smc.filter(model, y, keep=keep, **options) for keep in ("last", "summaries"))
+    assert_is_last_row(last, whole, (*SUMMARIES, "covariance", "quantiles"))
+
+
+@pytest.mark.large
+def test_keeping_the_last_step_of_a_run_in_ranges(device):
+    model, y = random_model(2, 1, controls=0), random_series((2,), 100_001, 1)
+    y[0, 5] = np.inf
+    options = {"num_particles": 1100, "key": 0, "device": device, "dtype": "float32"}
+    assert_is_last_row(
+        smc.filter(model, y, keep="last", **options), smc.filter(model, y, **options)
+    )
+
+
 def test_batches_broadcast_and_replicates_come_first(smc_device):
     Q, y = np.array([0.5, 1, 2])[:, None, None], random_series((2, 1), 4, 1)
     options = {"num_particles": 64, "key": 0, "device": smc_device}
@@ -360,6 +388,7 @@ def test_a_large_batch_has_the_bits_of_a_small_one(cuda, name, dtype):
             np.testing.assert_array_equal(
                 getattr(many, field)[:4], getattr(few, field)[:, 3:], field
             )
+        assert_is_last_row(smc.filter(_NARROW[name], y[:, 3:], start=first, keep="last"), many)
 
 
 @pytest.mark.parametrize(
@@ -382,7 +411,7 @@ def test_the_largest_filters_that_one_block_holds(cuda, name, count, steps, thre
 @pytest.mark.parametrize(
     ("size", "dtype"), [(7, "float32"), (16, "float32"), (3, "float64"), (8, "float64")]
 )
-@pytest.mark.parametrize("keep", ["likelihood", "history"])
+@pytest.mark.parametrize("keep", ["likelihood", "last", "history"])
 def test_a_large_batch_of_wide_states_equals_tiled_ones(cuda, size, dtype, keep):
     """Only a large one is predicted in place."""
     model, y = random_model(size, 2, controls=0), random_series((200,), 9, 2)
@@ -394,6 +423,6 @@ def test_a_large_batch_of_wide_states_equals_tiled_ones(cuda, size, dtype, keep)
             with paths.prefer(smc=path):
                 result = smc.filter(model, y, num_particles=count, keep=keep, **options)
             runs.append(fields(result, FINAL))
-            if keep == "history":
-                runs[-1] += [*fields(result, SUMMARIES), *result.history]
+            if keep != "likelihood":
+                runs[-1] += [*fields(result, SUMMARIES), *(result.history or ())]
         assert_same_bits(*runs)

@@ -245,8 +245,11 @@ def test_same_bits_on_every_path_and_in_pieces(device, name, count):
             np.testing.assert_array_equal(s.particles, history.particles[:, t])
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(12, "float32"), (9, "float64")])
-def test_rows_of_twelve_stay_whole(smc_device, size, dtype):
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [(7, "float32"), (12, "float32"), (9, "float64"), (19, "float32"), (17, "float64")],
+)
+def test_wide_rows_stay_whole(smc_device, size, dtype):
     """Each component is the level times a power of two, and so rounds alike."""
     powers = 2.0 ** np.arange(size)
 

@@ -143,6 +143,13 @@ def test_bits_depend_on_neither_path_nor_threads_nor_batch(device, dtype, count,
     assert_same_bits(last, [array[2] for array in first])
 
 
+@pytest.mark.large
+def test_wide_states_that_lie_gigabytes_apart(cuda):
+    particles, *rest = problem(cuda, (), 2, 20, 2)
+    apart = particles.new_empty(2**29 + 20).as_strided((2, 20), (2**29, 1)).copy_(particles)
+    assert_same_bits(public_step(apart, *rest), public_step(particles, *rest))
+
+
 @pytest.mark.parametrize("size", [4, 6, 20])
 def test_strided_and_unaligned_inputs_give_the_same_bits(smc_device, size):
     inputs = problem(smc_device, (2, 3), 1500, size, 2, correlated=True)

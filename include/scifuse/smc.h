@@ -147,7 +147,8 @@ SCIFUSE_API Plan plan(const ResampleArgs& args, const DeviceProperties& device,
 SCIFUSE_API void run(const Plan& plan, const ResampleArgs& args, const ResampleOutputs& outputs,
                      const Resources& resources);
 
-enum class Keep : unsigned char { likelihood, summaries, history };
+// `last` is the summaries of the last observation alone.
+enum class Keep : unsigned char { likelihood, summaries, history, last };
 
 // The outputs of an earlier run, to go on from.
 struct Start {
@@ -168,6 +169,12 @@ struct FilterArgs {
   Scheme scheme = Scheme::systematic;
   double ess_threshold = 0.5;
   Keep keep = Keep::summaries;
+
+  // The T of the outputs.
+  int64_t rows_kept() const {
+    const int64_t length = observations.shape.from_end(2);
+    return keep == Keep::likelihood ? 0 : keep == Keep::last ? smaller<int64_t>(length, 1) : length;
+  }
 };
 
 // Particles are weighted, not resampled, and log-weights are not normalised.
@@ -177,7 +184,7 @@ struct FilterOutputs {
   double* log_total = nullptr;       // [batch]: of those weights
   double* log_likelihood = nullptr;  // [batch]
   int64_t* failed_at = nullptr;      // [batch]
-  // From Keep::summaries on.
+  // Unless Keep::likelihood. With Keep::last, T is at most 1.
   double* terms = nullptr;   // [batch, T]
   void* ess = nullptr;       // [batch, T]
   void* mean = nullptr;      // [batch, T, D]

@@ -117,14 +117,13 @@ auto resample(const Tuple& adapter, Value log_weights, Value uniform, Value key_
 
 // The host overcommits, so there an allocation would succeed and the run be killed part-way.
 void check_memory(const smc::Plan& plan, const smc::FilterArgs& args) {
-  const double length = static_cast<double>(args.observations.shape.from_end(2));
+  const auto rows = static_cast<double>(args.rows_kept());
   const double D = plan.state_size, real = size_of(plan.dtype);
   const double filters = static_cast<double>(plan.batch.count()),
                particles = filters * plan.num_particles;
   const double history =
-      args.keep == smc::Keep::history ? particles * length * ((D + 1) * real + 4) : 0;
-  const double summaries =
-      args.keep >= smc::Keep::summaries ? filters * length * ((2 * D + 1) * real + 8) : 0;
+      args.keep == smc::Keep::history ? particles * rows * ((D + 1) * real + 4) : 0;
+  const double summaries = filters * rows * ((2 * D + 1) * real + 8);
   const double bytes =
       history + summaries + particles * (D + 1) * real + static_cast<double>(plan.workspace_bytes);
   constexpr double kGiB = 1 << 30;
@@ -181,8 +180,7 @@ auto filter(const Tuple& adapter, const Tuple& data, const Tuple& arrays,
     compile_ahead(host, args.model, plan);
   }
 
-  const int64_t T = args.observations.shape.from_end(2), P = plan.num_particles,
-                D = plan.state_size;
+  const int64_t T = args.rows_kept(), P = plan.num_particles, D = plan.state_size;
   typename Caller::List results;
   const auto add = [&]<class Element>(Element*& pointer, std::initializer_list<int64_t> own,
                                       DType type) {
@@ -196,7 +194,7 @@ auto filter(const Tuple& adapter, const Tuple& data, const Tuple& arrays,
   add(outputs.log_total, {}, DType::float64);
   add(outputs.log_likelihood, {}, DType::float64);
   add(outputs.failed_at, {}, DType::int64);
-  if (args.keep >= smc::Keep::summaries) {
+  if (args.keep != smc::Keep::likelihood) {
     add(outputs.terms, {T}, DType::float64);
     add(outputs.ess, {T}, plan.dtype);
     add(outputs.mean, {T, D}, plan.dtype);
@@ -208,14 +206,15 @@ auto filter(const Tuple& adapter, const Tuple& data, const Tuple& arrays,
     add(outputs.all_ancestors, {T, P}, DType::int32);
     add(outputs.all_log_totals, {T}, DType::float64);
   }
+  const int64_t length = args.observations.shape.from_end(2);
   host.run(plan.workspace_bytes, [&](const Resources& all) {
     if constexpr (kFromPython<Caller>) {
-      run_in_ranges(args.observations.device, all, T, plan.seconds_per_step, progress,
+      run_in_ranges(args.observations.device, all, length, plan.seconds_per_step, progress,
                     [&](const Resources& resources, int64_t begin, int64_t end) {
                       smc::run(plan, args, outputs, resources, begin, end);
                     });
     } else {
-      smc::run(plan, args, outputs, all, 0, T);
+      smc::run(plan, args, outputs, all, 0, length);
     }
   });
   return results;

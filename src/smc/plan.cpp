@@ -180,7 +180,7 @@ Job job_of(const FilterArgs& args) {
   Job job = job_of(args.model);
   job.scheme = args.scheme;
   job.series = true;
-  job.summaries = args.keep >= Keep::summaries;
+  job.summaries = args.keep != Keep::likelihood;
   return job;
 }
 

@@ -81,12 +81,12 @@ void point_at(SeriesIo<Real>& io, const FilterOutputs& outputs, Keep keep) {
   io.log_total = outputs.log_total;
   io.log_likelihood = outputs.log_likelihood;
   io.failed_at = outputs.failed_at;
-  if (keep < Keep::summaries) return;
+  if (keep == Keep::likelihood) return;
   io.terms = outputs.terms;
   io.ess = static_cast<Real*>(outputs.ess);
   io.mean = static_cast<Real*>(outputs.mean);
   io.variance = static_cast<Real*>(outputs.variance);
-  if (keep < Keep::history) return;
+  if (keep != Keep::history) return;
   io.all_particles = static_cast<Real*>(outputs.all_particles);
   io.all_log_weights = static_cast<Real*>(outputs.all_log_weights);
   io.all_ancestors = outputs.all_ancestors;
@@ -100,19 +100,19 @@ void check_particles(const Plan& plan, const void* particles, const void* log_we
   check_aligned("outputs.particles", particles, plan.device);
 }
 
-void check_outputs(const Plan& plan, const FilterOutputs& outputs, Keep keep, int64_t length) {
+void check_outputs(const Plan& plan, const FilterOutputs& outputs, Keep keep, int64_t rows) {
   const int64_t filters = plan.batch.count(), P = plan.num_particles, D = plan.state_size;
   check_particles(plan, outputs.particles, outputs.log_weights);
   check_output("outputs.log_total", outputs.log_total, filters);
   check_output("outputs.log_likelihood", outputs.log_likelihood, filters);
   check_output("outputs.failed_at", outputs.failed_at, filters);
-  if (keep < Keep::summaries) return;
-  const int64_t steps = filters * length;
+  if (keep == Keep::likelihood) return;
+  const int64_t steps = filters * rows;
   check_output("outputs.terms", outputs.terms, steps);
   check_output("outputs.ess", outputs.ess, steps);
   check_output("outputs.mean", outputs.mean, steps * D);
   check_output("outputs.variance", outputs.variance, steps * D);
-  if (keep < Keep::history) return;
+  if (keep != Keep::history) return;
   check_output("outputs.all_particles", outputs.all_particles, steps * P * D);
   check_aligned("outputs.all_particles", outputs.all_particles, plan.device);
   check_output("outputs.all_log_weights", outputs.all_log_weights, steps * P);
@@ -173,7 +173,7 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
     fail<ValueError>("the range is [", begin, ", ", end, "); expected one within [0, ", length,
                      ")");
   check_resources(plan.device, plan.workspace_bytes, inputs.named(kObservation), resources);
-  check_outputs(plan, outputs, args.keep, length);
+  check_outputs(plan, outputs, args.keep, args.rows_kept());
   if (!plan.device.is_cuda() && begin == 0) check_covariances(inputs, args.random.time, length);
   const Strides strides(plan, inputs);
   with_real(plan.dtype, [&]<class Real>() {
@@ -194,8 +194,11 @@ void run(const Plan& plan, const FilterArgs& args, const FilterOutputs& outputs,
         std::visit([](const auto& model) { return model.starts_before_data; }, args.model);
     io.predict = (io.time > 0 || early) && !only_starts;
     io.first_step = begin;
-    io.length = length;
     io.steps = only_starts ? 1 : static_cast<int>(end - begin);
+    io.rows = args.rows_kept();
+    io.first_row = begin - (length - io.rows);
+    io.first_summary =
+        io.rows > 0 ? static_cast<int>(std::clamp<int64_t>(-io.first_row, 0, io.steps)) : io.steps;
     io.filters = static_cast<uint32_t>(plan.batch.count());
     io.least_ess =
         args.ess_threshold < 1 ? args.ess_threshold * static_cast<double>(P) : infinity<double>();

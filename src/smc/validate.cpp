@@ -194,7 +194,7 @@ Scheme scheme_named(std::string_view name) {
 }
 
 Keep keep_named(std::string_view name) {
-  return choice<Keep>("keep", name, std::array{"likelihood", "summaries", "history"});
+  return choice<Keep>("keep", name, std::array{"likelihood", "summaries", "history", "last"});
 }
 
 Shape validate(const StepArgs& args) {

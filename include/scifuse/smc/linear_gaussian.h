@@ -67,13 +67,15 @@ class LinearGaussian {
       } else {
         SCIFUSE_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const int d = Width > 0 ? r : smaller(first + r, at_.state_size - 1);
+          const int d = Width > 0        ? r
+                        : kPadded<State> ? first + r
+                                         : smaller(first + r, at_.state_size - 1);
           sum[r] = M::mul_add(M::splat(scratch_[at_.A + d * (pitch + 1)]), x[d], sum[r]);
         }
       }
       SCIFUSE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        if (Width > 0 || first + r < at_.state_size) next.set(first + r, sum[r]);
+        if (Width > 0 || kPadded<Next> || first + r < at_.state_size) next.set(first + r, sum[r]);
       }
     }
   }
@@ -125,6 +127,8 @@ class LinearGaussian {
   using Layout = LinearGaussianLayout<Width>;
   static constexpr int kRows = Layout::kRows, kPanel = Layout::kPanel;
   static constexpr int kGroup = kRows < 4 ? kRows : 4;
+  template <class State>
+  static constexpr bool kPadded = run_of<State>() > 1;
 
   // A GPU loads a copy in a few wide accesses, while the CPU broadcasts each value from its place.
   template <int N>
@@ -139,10 +143,13 @@ class LinearGaussian {
 
   template <class V, int N>
   static SCIFUSE_INLINE void add_scaled(V (&sum)[N], const Real* column, const V& x) {
-    const auto& factor = read<N>(column);
     SCIFUSE_UNROLL
-    for (int r = 0; r < N; ++r)
-      sum[r] = Math<V>::mul_add(Math<V>::splat(factor.element[r]), x, sum[r]);
+    for (int first = 0; first < N; first += smaller(N, 4)) {
+      const auto& factor = read<smaller(N, 4)>(column + first);
+      SCIFUSE_UNROLL
+      for (int r = 0; r < smaller(N, 4); ++r)
+        sum[first + r] = Math<V>::mul_add(Math<V>::splat(factor.element[r]), x, sum[first + r]);
+    }
   }
 
   template <class V, int N, class State>
@@ -152,7 +159,12 @@ class LinearGaussian {
       SCIFUSE_UNROLL
       for (int d = 0; d < Width; ++d) add_scaled(sum, columns + d * pitch, x[d]);
     } else {
-      for (int d = 0; d < at_.state_size; ++d) add_scaled(sum, columns + d * pitch, x[d]);
+      // Several at a time, so that a GPU's loads of their columns overlap.
+      constexpr int kTogether = kPadded<State> ? 4 : 1;
+      for (int first = 0; first < at_.state_size; first += kTogether) {
+        SCIFUSE_UNROLL
+        for (int d = first; d < first + kTogether; ++d) add_scaled(sum, columns + d * pitch, x[d]);
+      }
     }
   }
 

@@ -26,8 +26,9 @@ struct Occasion {
 //
 // The last two are generic over the number type. In their place a model may have
 // advance(predict, x, next, noise), which does both and returns the change in log-weight.
-// On a GPU a whole warp must first read x together. Resampling copies a state's words and never
-// looks at them, so a model may keep a particle's own parameters among its components.
+// On a GPU a whole warp must read x and set next together, as run_of() says. Resampling copies a
+// state's words and never looks at them, so a model may keep a particle's own parameters among its
+// components.
 template <class M>
 concept Model = requires(const typename M::Params& params, const BatchShape& batch,
                          const Occasion& occasion, typename M::Real* scratch, const M& model) {
@@ -82,7 +83,7 @@ SCIFUSE_INLINE auto advance(const M& model, bool predict, int state_size, const 
       SCIFUSE_UNROLL
       for (int d = 0; d < M::kWidth; ++d) next.set(d, state[d]);
     } else {
-      for (int d = 0; d < state_size; ++d) next.set(d, state[d]);
+      for (int d = 0; d < round_up(state_size, run_of<Next>()); ++d) next.set(d, state[d]);
     }
     return model.log_likelihood(next);
   }

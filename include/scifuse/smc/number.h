@@ -93,6 +93,17 @@ struct Math<Pack<T, N>> {
   }
 };
 
+// A state's components are read or set in order, in whole runs of this many. A run divides 16.
+// Those past the last component read as zero, and are not stored.
+template <class State>
+SCIFUSE_INLINE constexpr int run_of() {
+  if constexpr (requires { State::kRun; }) {
+    return State::kRun;
+  } else {
+    return 1;
+  }
+}
+
 // The state of each lane's particle, in registers.
 template <class V, int Width>
 struct RegisterState {

@@ -5,12 +5,14 @@
 
 namespace scifuse::smc {
 
-// The steps [first_step, first_step + steps) of a series of `length`; `time` is the first one's.
+// The steps [first_step, first_step + steps) of a series; `time` is the first one's.
 // Functions take a step within that range, where -1 stands for the particles that it starts from.
 template <class Real>
 struct SeriesIo : Io<Real> {
   int64_t first_step;
-  int64_t length;
+  int64_t first_row;  // step 0's among the summaries, which may begin later
+  int64_t rows;
+  int first_summary;  // the first step that has a row, or `steps`
   int steps;
   uint32_t filters;
   double least_ess;    // a filter resamples below this
@@ -21,23 +23,24 @@ struct SeriesIo : Io<Real> {
   int64_t* failed_at;  // [batch]
 
   // Summaries: all null, or none.
-  double* terms;   // [batch, length]
-  Real* ess;       // [batch, length]
-  Real* mean;      // [batch, length, D]
-  Real* variance;  // [batch, length, D]
+  double* terms;   // [batch, rows]
+  Real* ess;       // [batch, rows]
+  Real* mean;      // [batch, rows, D]
+  Real* variance;  // [batch, rows, D]
 
   // History, likewise.
-  Real* all_particles;     // [batch, length, P, D]
-  Real* all_log_weights;   // [batch, length, P]
-  int32_t* all_ancestors;  // [batch, length, P]
-  double* all_log_totals;  // [batch, length]
+  Real* all_particles;     // [batch, rows, P, D]
+  Real* all_log_weights;   // [batch, rows, P]
+  int32_t* all_ancestors;  // [batch, rows, P]
+  double* all_log_totals;  // [batch, rows]
 
   Strided earlier_log_likelihood;  // null at the start of a series
   Strided earlier_failed_at;
 
   SCIFUSE_INLINE int64_t row(uint32_t item, int step) const {
-    return item * length + first_step + step;
+    return item * rows + first_row + step;
   }
+  SCIFUSE_INLINE bool summarises(int step) const { return step >= first_summary; }
 
   // Whether the weights before time `next` are resampled. The first particles never are.
   SCIFUSE_INLINE bool resamples(uint32_t next, const WeightSum& sum,
@@ -60,7 +63,8 @@ struct SeriesIo : Io<Real> {
   // The particles [begin, end) of a filter whose weights failed at `step`.
   template <class Team>
   SCIFUSE_COLD void write_failure(uint32_t item, int step, int begin, int end) const {
-    const int64_t P = this->num_particles, from = row(item, larger(step, 0)), to = row(item, steps);
+    const int64_t P = this->num_particles, from = row(item, larger(step, first_summary)),
+                  to = row(item, steps);
     const int D = this->state_size;
     write_failed_slots<Team>(this->out_particles, this->out_log_weights, nullptr, D, item * P,
                              begin, end);
@@ -69,7 +73,7 @@ struct SeriesIo : Io<Real> {
                                end);
     }
     if (begin > 0) return;
-    fill_with_nan<Team>(terms, from + 1, to);
+    fill_with_nan<Team>(terms, summarises(larger(step, 0)) ? from + 1 : from, to);
     fill_with_nan<Team>(ess, from, to);
     fill_with_nan<Team>(mean, from * D, to * D);
     fill_with_nan<Team>(variance, from * D, to * D);
@@ -127,8 +131,8 @@ struct Ledger {
     if (rank >= count) return;
 
     const int at = failed ? larger(step, 0) : step;
-    if (io.terms && at >= 0 && at < io.steps) io.terms[io.row(item, at)] = term;
-    if (io.terms && step >= 0 && !failed) {
+    if (io.summarises(at) && at < io.steps) io.terms[io.row(item, at)] = term;
+    if (io.summarises(step) && !failed) {
       io.ess[io.row(item, step)] =
           static_cast<Real>(own.sum.total * own.sum.total / (kWeightUnit * own.squares.total));
       if (io.all_log_totals) io.all_log_totals[io.row(item, step)] = log_total;

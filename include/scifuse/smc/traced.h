@@ -84,7 +84,9 @@ class Traced {
   using Shared = typename Program::Shared;
   static constexpr int kWidth = Width;
   static constexpr bool kHeavy = Program::kHeavy, kDrawsFreely = true;
-  static constexpr int kLanes = smaller(Program::kMostLanes, lanes_for<Real>(Width));
+  // With no products to accumulate, a wide state leaves registers for twice the built-in's lanes.
+  static constexpr int kLanes =
+      Width == 0 ? 1 : smaller(Program::kMostLanes, lanes_for<Real>(Width > 4 ? Width / 2 : Width));
 
   static SCIFUSE_INLINE int scratch_size(const Params&) { return sizeof(Shared) / sizeof(Real); }
   static SCIFUSE_INLINE int parts(const Params&, const Occasion& now) { return now.fresh ? 2 : 1; }
@@ -132,10 +134,11 @@ class Traced {
     if (observed) Program::log_likelihood(params_, shared_, own);
 
     Number result = zero;
-    for_components<0, larger(Width, kSize)>([&](int d) __attribute__((always_inline)) {
-      SCIFUSE_EACH Own::lane(result, k) = own.x[smaller(d, kSize - 1)][k];
-      next.set(d, d < kSize ? result : zero);
-    });
+    for_components<0, round_up(larger(Width, kSize), run_of<Next>())>(
+        [&](int d) __attribute__((always_inline)) {
+          SCIFUSE_EACH Own::lane(result, k) = own.x[smaller(d, kSize - 1)][k];
+          next.set(d, d < kSize ? result : zero);
+        });
     SCIFUSE_EACH Own::lane(result, k) = own.log_weight[k];
     return result;
   }

@@ -57,7 +57,8 @@ def filter(
         ess_threshold: A filter resamples when its effective sample size falls below this share of
             its particles: 0.5 by default, 1 for always and 0 for never.
         keep: "likelihood"; "summaries" (the default), which adds each step's likelihood term, mean,
-            variance and effective sample size; or "history", which adds every particle.
+            variance and effective sample size; "last", which has those for the last step alone; or
+            "history", which adds every particle.
         covariance: Also computes each step's covariance matrix.
         quantiles: Levels between 0 and 1, at which to compute each step's quantiles.
         expect: For an `@smc.model`: a function of `x`, and of `t`, `u`, `y` or `model` if it names
@@ -164,7 +165,17 @@ def _with_statistics(
             return max(1, length)
         return max(1, _PIECE // max(1, math.prod(result._outputs["particles"].shape)))
 
-    if keep not in ("likelihood", "summaries"):
+    if keep == "last":
+        result = run(series, controls, earlier, t, keep)
+        particles, log_weights = result._fetch("particles"), result._normalised()
+        add(
+            History(
+                particles[..., None, :, :][..., :length, :, :],
+                log_weights[..., None, :][..., :length, :],
+                None,
+            )
+        )
+    elif keep not in ("likelihood", "summaries"):
         result = run(series, controls, earlier, t, keep)
         assert result.history is not None
         particles, log_weights, _ = result.history

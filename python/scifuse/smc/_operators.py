@@ -118,6 +118,8 @@ def _fake_filter(*flat: Any) -> list[Tensor]:
     )
     T, P, D = y.shape[-2], count if particles is None else particles.shape[-2], flat[3].shape[-1]
     real, wide = y.dtype, torch.float64
+    if keep == "last":
+        T = torch.sym_min(T, 1)
     outputs = [((P, D), real), ((P,), real), ((), wide), ((), wide), ((), torch.int64)]
     if keep != "likelihood":
         outputs += [((T,), wide), ((T,), real), ((T, D), real), ((T, D), real)]

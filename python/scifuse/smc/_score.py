@@ -62,11 +62,8 @@ class _Estimator:
                 self.model, settings, observations, inputs, None, y_prev=y_prev, purpose=purpose
             )
             run.count, end = count, int(min(steps, run.series.array.shape[-2]))
-            # Summaries of every step would slow a long run.
-            begin = end - 1 if end > _TRIAL_STEPS else 0
-            earlier = run(*run.rows(0, begin), None, 0, "likelihood")._start() if begin else None
-            last = run(*run.rows(begin, end), earlier, begin, "summaries")
-            parts.append(last._raw(moment)[..., -1:, -len(group) :].sum(-2))
+            last = run(*run.rows(0, end), None, 0, "last")
+            parts.append(last._raw(moment)[..., -len(group) :].sum(-2))
         return library_of(parts[0]).xp.concatenate(parts, axis=-1) if parts[1:] else parts[0]
 
     def _whole(self, holding: bool) -> Any:

@@ -146,7 +146,7 @@ struct Series {
     const auto weighed = cpu::weigh_tile<CompiledArch>(own, count, weights.cumulative + first);
     weights.sums[tile] = weighed.sum;
     weights.sums[io.num_tiles + tile] = weighed.squares;
-    if (!io.mean || step < 0) return;
+    if (!io.summarises(step)) return;
     model.sum_moments(weighed.scale, own, states, count, io.state_size, moments(place, 0) + tile,
                       io.num_tiles);
   }
@@ -165,7 +165,7 @@ struct Series {
     if (!sum(place).usable())
       return io.template write_failure<SoloTeam>(item, step, 0, io.num_particles);
 
-    for (int d = 0; d < io.state_size && io.mean && step >= 0; ++d) {
+    for (int d = 0; d < io.state_size && io.summarises(step); ++d) {
       io.write_moments(item, step, d,
                        merge_moments<SoloTeam>(sum(place), weights.sums, io.num_tiles,
                                                [&](int tile) { return moments(place, d)[tile]; }));

@@ -1,7 +1,7 @@
 // Runs the model on a block's particles. Each warp takes its own chunk, striped over its lanes.
 #pragma once
 
-#include "scifuse/smc/cuda/rows.cuh"
+#include "scifuse/smc/cuda/streamed.cuh"
 
 namespace scifuse::smc::cuda {
 
@@ -184,7 +184,7 @@ struct Block {
         static_cast<void>(state[0]);  // a model that ignores a lazy state has yet to await it
         to.store(row, next);
       } else {
-        auto next = to.load(own);
+        StreamedState next(to, own, states.data);
         log_likelihood = smc::advance(model, predict, to.width, state, next, noise);
       }
       SCIFUSE_UNROLL
@@ -202,12 +202,12 @@ struct Block {
 
   // Each lane's row takes particle source(row) of a filter.
   template <class Source>
-  static __device__ auto gather(const Rows<Real>& filter, const Index& row, Source source) {
+  __device__ auto gather(const Rows<Real>& filter, const Index& row, Source source) const {
     const auto particle = Index::from([&](int k) { return source(row.lane[k]); });
     if constexpr (kInShared) {
       return load_rows<M::kWidth>(filter, particle);
     } else {
-      return filter.load(particle);
+      return StreamedState(filter, particle, states.data);
     }
   }
 

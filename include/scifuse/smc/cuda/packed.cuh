@@ -293,7 +293,7 @@ __global__ void __launch_bounds__(32, kPackedBlocks)
       io.template write_failure<PackedTeam>(item, step, 0, io.num_particles);
     alive = alive && weighed.sum.usable();
     __syncwarp();
-    if (io.mean && step >= 0) {
+    if (io.summarises(step)) {
       filter.summarise(weighed, [&](int d, const Moments& moments) {
         if (alive && filter.leads()) io.write_moments(item, step, d, moments);
       });

@@ -61,27 +61,6 @@ struct Rows {
            in_vectors<smaller<int>(Width, 16 / sizeof(Real))>();
   }
 
-  // The state of each lane's particle, left where it is.
-  template <int Lanes>
-  struct State {
-    using Number = Pack<Real, Lanes>;
-    Pack<Real*, Lanes> row;
-    int64_t stride;
-
-    __device__ Number operator[](int d) const {
-      return Number::from([&](int k) { return row.lane[k][d * stride]; });
-    }
-    __device__ void set(int d, const Number& value) const {
-      SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k) row.lane[k][d * stride] = value.lane[k];
-    }
-  };
-
-  template <int Lanes>
-  __device__ State<Lanes> load(const Pack<int, Lanes>& row) const {
-    return {Pack<Real*, Lanes>::from([&](int k) { return at(row.lane[k], 0); }), stride};
-  }
-
   // Components past the last repeat it.
   template <int N>
   __device__ Vector<Real, N> components(int row, int first) const {

@@ -48,7 +48,7 @@ class CompactSeries {
     open();
     // `clerk` is also the warp that prepared the step.
     for (int step = -1, clerk = block_.warps - 1;;) {
-      const bool last = step + 1 == io_.steps, summarise = io_.mean && step >= 0;
+      const bool last = step + 1 == io_.steps, summarise = io_.summarises(step);
       Weighed weighed[kChunks];
       weigh(step, clerk, summarise, weighed);
       const TileSlots slots = shared_.slots[tile()];

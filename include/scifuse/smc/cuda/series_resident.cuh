@@ -75,8 +75,10 @@ class ResidentSeries {
                       next < io_.steps && io_.resamples(time, totals.sum, totals.second));
   }
 
-  // Whether the cluster has a barrier after the marks.
-  __device__ bool meets(bool resample) const { return !alone() && (resample || io_.mean); }
+  // Whether the cluster has a barrier after the marks that follow `step`.
+  __device__ bool meets(int step, bool resample) const {
+    return !alone() && (resample || io_.summarises(step));
+  }
 
   // Returns placing() once every block has cleared its marks and read the last step's moments. That
   // barrier is passed while the sums go round the cluster.
@@ -99,7 +101,7 @@ class ResidentSeries {
       const bool last = step + 1 == io_.steps;
       Cumulative cumulative;
       if (block_.owns_chunk()) {
-        cumulative = weigh(round, io_.mean && step >= 0);
+        cumulative = weigh(round, io_.summarises(step));
       } else {
         shared_.desk.stand_by(round, block_.workers);
       }
@@ -111,7 +113,7 @@ class ResidentSeries {
             item_, step, first, block_.owns_chunk() ? min(first + kChunk, io_.num_particles) : 0);
       }
       const bool resample = resamples(step + 1, stream.time, totals);
-      mark(resample, slots, cumulative);
+      mark(step, resample, slots, cumulative);
       if (last) break;
       if (block_.owns_chunk()) inherit(resample, io_.shift(stream.time, totals.sum));
       advance(++step, stream);
@@ -135,7 +137,8 @@ class ResidentSeries {
     return cumulative;
   }
 
-  __device__ void mark(bool resample, const TileSlots& slots, const Cumulative& cumulative) const {
+  __device__ void mark(int step, bool resample, const TileSlots& slots,
+                       const Cumulative& cumulative) const {
     const auto mark_with = [&](auto mark_of) {
       if (resample && block_.owns_chunk())
         mark_offspring(mark_of, slots.begin, slots.end, slots, cumulative,
@@ -149,7 +152,7 @@ class ResidentSeries {
       int* const mark = Cluster::in_tiles(block_.marks, slot);
       if (wanted) *mark = particle;
     });
-    if (!meets(resample)) return;
+    if (!meets(step, resample)) return;
     Cluster::arrive();
     Cluster::wait();
   }
@@ -238,7 +241,7 @@ class ResidentSeries {
       const auto [slots, totals] = once_clear(
           [&] { return shared_.desk.placing(io_, step & 1, tile(), io_.needs_squares); });
       if (slots.begin < 0) return;
-      if (meets(resamples(step, stream.time, totals))) stand_by();
+      if (meets(step - 1, resamples(step, stream.time, totals))) stand_by();
       if (step == io_.steps) return;
     }
   }
@@ -288,13 +291,13 @@ class ResidentSeries {
 
   // In a cluster this is also the clerk's part in the barriers after the marks.
   __device__ void share_moments(int step, int round, const WeightSum& sum, bool resample) const {
-    const int size = io_.mean && step >= 0 ? io_.state_size : 0, d = lane_index();
-    if (size > 0) shared_.summed.wait(step & 1);
+    const int size = io_.summarises(step) ? io_.state_size : 0, d = lane_index();
+    if (size > 0) shared_.summed.wait((step - io_.first_summary) & 1);
     if (alone()) {
       if (d < size) io_.write_moments(item_, step, d, moments_of_only_tile(sum, summary().of(d)));
       return;
     }
-    if (!meets(resample)) return;
+    if (!meets(step, resample)) return;
     if (d < size) shared_.moments[d] = summary().of(d);
     __syncwarp();
     Cluster::arrive();

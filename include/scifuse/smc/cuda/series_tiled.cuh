@@ -208,7 +208,7 @@ class TiledSeries {
     const int64_t at = io_.row(item_, step) * io_.num_particles;
     if constexpr (kInShared) {
       block_.write_states(io_.all_particles + at * D, D);
-    } else {
+    } else if (chunk_start() < count) {  // or it would read a row that another warp is writing
       copy_rows<0>(own_rows(io_.all_particles + at * D).data,
                    Rows<Real>::dense(states_after(step), D), D, chunk_start(), 0, count,
                    [&](int row) { return block_.particle(row); });
@@ -219,7 +219,7 @@ class TiledSeries {
   }
 
   __device__ void weigh_tile(int step, int tile) {
-    const bool summarise = io_.mean && step >= 0,
+    const bool summarise = io_.summarises(step),
                may_stay = io_.least_ess <= io_.num_particles || stream_.time + 1 == 0;
     if (may_stay || step + 1 == io_.steps)
       block_.write_log_weights(io_.out_log_weights + first_particle());
@@ -287,7 +287,7 @@ class TiledSeries {
     }
     resample_ = io_.resamples(stream_.time + 1, sum, squares);
     shift_ = io_.shift(stream_.time + 1, sum);
-    if (io_.mean && step >= 0)
+    if (io_.summarises(step))
       write_moments(io_, item_, step, sum, weights(set_).sums, moments(0),
                     crew_.size - 1 - crew_.rank, crew_.size);
     if (resample_ && !last && io_.resampling.scheme == Scheme::residual) split();

@@ -83,6 +83,7 @@ SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(const ModelShape& model, 
   const int bytes = model.bytes();
   if (spread > 1) return bytes > 64 || holding.states > 1 || spread > 2 ? 1 : 2;
   if (bytes > 32) return 2;
+  if (bytes == 0 && model.real_bytes == 8) return holding.extra_threads > 0 ? 2 : 3;
   return bytes > 0 && bytes <= 16 && model.real_bytes == 4 ? holding.blocks
          : holding.extra_threads > 0                       ? 3
                                                            : 4;
@@ -93,7 +94,12 @@ SCIFUSE_INLINE constexpr int resident_blocks(const ModelShape& model, int spread
   return blocks_per_multiprocessor(model, kResidentSeries, spread);
 }
 
-// Byte offsets. A model of run-time size keeps its states and scratch in global memory.
+// A warp's slab has a run of components, and one more, for so many rows of each lane
+// (streamed.cuh).
+inline constexpr int kSlabRunBytes = 64, kSlabLanes = 2;
+
+// Byte offsets. A model of run-time size keeps its states and scratch in global memory, and has
+// slabs in the states' place.
 struct SharedLayout {
   int real, marks, log_weights, states, state_bytes, normals, moments;
 
@@ -104,7 +110,8 @@ struct SharedLayout {
         marks(model.width > 0 ? holding.scratches * model.scratch_size * real : 0),
         log_weights(marks + threads * kItems * holding.mark_bytes),
         states(log_weights + threads * kItems * real),
-        state_bytes(threads * kItems * model.width * real),
+        state_bytes(threads * (model.width > 0 ? kItems * model.width * real
+                                               : kSlabLanes * (kSlabRunBytes + real))),
         normals(states + holding.states * state_bytes),
         moments(normals + (ahead ? holding.states * threads * kItems * 4 * real : 0)) {}
 

@@ -12,10 +12,9 @@ _TABULATED = 2048
 _FIRST_TURNS = 32
 # Above this many operations a particle's step is worth spreading over more of a GPU's threads.
 _HEAVY = 600
-# Longer code would take too long to compile for several particles at once.
-_LONG = 150
-# Shorter code has the registers for twice as many.
-_SHORT = 70
+# The most lines, for each number of particles that advance together. Longer code would lack the
+# registers, or take too long to compile.
+_LINES_FOR_LANES = {8: 70, 4: 150, 2: 400}
 # Longer code would take minutes to compile.
 _MOST_LINES = 20_000
 _METHODS = ("initial", "transition", "proposal", "report", "log_likelihood")
@@ -331,9 +330,10 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
     lines = [line for writer in writers.values() for line in writer.lines]
     operations = sum(writer.operations for name, writer in writers.items() if name != "initial")
     nodes = reachable(*(node for method in methods.values() for node in method.roots()))
-    alone = len(lines) > _LONG or any(node.op in REJECTING for node in nodes)
+    rejects = any(node.op in REJECTING for node in nodes)
     heavy = operations > _HEAVY
-    lanes = 1 if alone else 2 if heavy else 4 if len(lines) > _SHORT else 8
+    lanes = next((n for n, most in _LINES_FOR_LANES.items() if len(lines) <= most), 1)
+    lanes = min(lanes, 1 if rejects else 2 if heavy else 8)
     for name, timed in (("prepare_filter", False), ("prepare_step", True)):
         lines += _preparation(
             name, [p for p in shared.places.items() if _is_timed(p[0][0]) == timed]
