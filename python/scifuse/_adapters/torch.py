@@ -16,6 +16,10 @@ DTYPES = {
 }
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _guards: Any = torch._C._dynamo.guards
+# Every call asks these, and finding one in `torch._C` takes as long as its answer.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
+_are_transforms_active = torch._C._are_functorch_transforms_active
 Sizes = tuple[int, ...]
 Function = TypeVar("Function")
 _library = torch.library.Library("scifuse", "DEF")
@@ -88,10 +92,10 @@ def are_plain(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def is_transformed() -> bool:
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or _are_transforms_active()
 
 
-def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:
+def is_unwatched(tensors: Sequence[Tensor | None], by_autograd: bool = False) -> bool:
     """Whether no tracer, transform, subclass or lazy sign needs the dispatcher."""
     if torch.compiler.is_compiling():
         return False
@@ -99,19 +103,22 @@ def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:
         t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     ):
         raise NotImplementedError("scifuse has no forward-mode derivatives")
-    return (
-        _PLAIN.issuperset(map(type, tensors))
-        and not getattr(tensors[0], "is_meta", False)
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and True not in [t is not None and t.is_neg() for t in tensors]
+    for t in tensors:
+        if t is not None and (
+            type(t) not in _PLAIN or t.is_neg() or (by_autograd and t.requires_grad)
+        ):
+            return False
+    return not (
+        getattr(tensors[0], "is_meta", False)
+        or _dispatch_modes()
+        or _is_tracing()
+        or _are_transforms_active()
     )
 
 
 def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
     """The dispatcher takes longer than the smallest kernels."""
-    return is_unwatched(tensors) and not needs_gradient(tensors)
+    return is_unwatched(tensors, torch.is_grad_enabled())
 
 
 def lasts(tensor: Tensor) -> bool:
