@@ -11,7 +11,7 @@ from scifuse._adapters.xla import summed_to
 from scifuse.smc._backend import fetch
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import Run
-from scifuse.smc._score import scores, weighted, when_any
+from scifuse.smc._score import scores, when_any
 
 _DATA = ("observations", "inputs", "y_prev")
 
@@ -51,9 +51,11 @@ def attach(result: FilterResult, run: Run, data: tuple[Any, Any, Any]) -> None:
             own, rows, settings = (a | b for a, b in zip(known, given, strict=True))
             model = trees.with_fields(cls, own, static)
             series: Any = tuple(rows[name] for name in _DATA)
-            each = scores(model, list(moving[0]), series, settings, size, log_likelihood, _when)
+            each = scores(
+                model, list(moving[0]), series, settings, size, log_likelihood, gradient, _when
+            )
             for name, score in each.items():
-                found[name] = summed_to(weighted(gradient, score), own[name])
+                found[name] = summed_to(score, own[name])
         nothing = [dict.fromkeys(own) for own in given]
         return None, (nothing[0] | found, *nothing[1:])
 

@@ -101,12 +101,6 @@ def _entries(shape: Shape, mirrored: bool) -> tuple[list[int], list[int], list[i
     return read.tolist(), index.tolist(), shares.tolist()
 
 
-def weighted(gradient: Any, score: Any) -> Any:
-    """A filter whose gradient is 0 may have failed, and so be left out of the loss."""
-    weight = gradient[(..., *[None] * (score.ndim - gradient.ndim))]
-    return library_of(score).xp.where(weight == 0, 0, weight * score)
-
-
 def scores(
     model: Any,
     names: Collection[str],
@@ -114,9 +108,10 @@ def scores(
     settings: dict[str, Any],
     size: tuple[int, int],
     log_likelihood: Any,
+    gradient: Any,
     when: When = when_any,
 ) -> dict[str, Any]:
-    """For each named parameter, `[..., *its own axes]`: one gradient for each filter.
+    """For each named parameter, `[..., *its own axes]`: each filter's score times its `gradient`.
 
     Args:
         data: The call's observations, inputs and y_prev.
@@ -140,7 +135,9 @@ def scores(
             as_traced(model) if built_in else model, entries, data, settings, size
         )
         found = estimator(log_likelihood, when)
-        found = xp.where(xp.isfinite(log_likelihood)[..., None], found, math.nan)
+        # A filter whose gradient is 0 may have failed, and so be left out of the loss.
+        weight = xp.where(xp.isfinite(log_likelihood), gradient, math.nan)[..., None]
+        found = xp.where((gradient == 0)[..., None], 0, weight * found)
 
     gradients, first = {}, 0
     for name, (read, index, shares) in layouts.items():

@@ -1,35 +1,33 @@
 """Makes a filter's log-likelihood differentiable, for torch."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from scifuse._adapters.torch import DTYPES, define, is_capturing, missing_gradient
+from scifuse._adapters.torch import define, is_capturing, missing_gradient
 from scifuse.smc._inputs import Input, read
 from scifuse.smc._linear_gaussian import NAMES, RANKS, LinearGaussian
 from scifuse.smc._model import parameters_of
 from scifuse.smc._result import FilterResult
 from scifuse.smc._run import DEFAULTS, Run
-from scifuse.smc._score import scores, weighted, when_any
+from scifuse.smc._score import scores, when_any
 
 _SETTINGS = ("scheme", "ess_threshold", "replicates", "first_filter", "common_noise", "dtype")
 
 
-def _estimate(log_likelihood: Tensor, *problem: Any) -> list[Tensor]:
+def _estimate(log_likelihood: Tensor, gradient: Tensor, *problem: Any) -> list[Tensor]:
     """The arguments are those of `scores`. A CUDA graph cannot look at values."""
     capturing = is_capturing(log_likelihood.device)
     when = (lambda _, compute, __: compute()) if capturing else when_any
-    found = scores(*problem, log_likelihood=log_likelihood, when=when)  # type: ignore[misc]
-    return [own.clone(memory_format=torch.contiguous_format) for own in found.values()]
+    return list(scores(*problem, log_likelihood, gradient, when).values())  # type: ignore[call-arg]
 
 
 def _run_built_in(
-    log_likelihood: Tensor, tensors: Any, wanted: list[int], varying: list[int], *rest: Any
+    log_likelihood: Tensor, gradient: Tensor, tensors: Any, *rest: Any
 ) -> list[Tensor]:
-    before, size, number, *options = rest
+    wanted, varying, before, size, number, *options = rest
     *arrays, observations, inputs, _, key = tensors
     model = LinearGaussian(
         **dict(zip(NAMES, arrays, strict=True)),
@@ -39,22 +37,25 @@ def _run_built_in(
     settings = DEFAULTS | dict(zip(_SETTINGS, options, strict=True))
     settings |= {"key": number if key is None else key, "device": log_likelihood.device}
     names = [NAMES[k] for k in wanted]
-    return _estimate(log_likelihood, model, names, (observations, inputs, None), settings, size)
+    data = (observations, inputs, None)
+    found = _estimate(log_likelihood, gradient, model, names, data, settings, size)
+    return [own.clone(memory_format=torch.contiguous_format) for own in found]  # share no memory
 
 
 def _fake_built_in(
-    log_likelihood: Tensor, tensors: Any, wanted: list[int], varying: list[int], *rest: Any
+    log_likelihood: Tensor, gradient: Tensor, tensors: Any, *rest: Any
 ) -> list[Tensor]:
+    wanted, varying = rest[:2]
     shapes = [tensors[k].shape[-RANKS[NAMES[k]] - (k in varying) :] for k in wanted]
-    empty = functools.partial(log_likelihood.new_empty, dtype=DTYPES[rest[-1]])
-    return [empty((*log_likelihood.shape, *shape)) for shape in shapes]
+    return [gradient.new_empty((*log_likelihood.shape, *shape)) for shape in shapes]
 
 
 # An operator, so that torch.compile can keep the built-in model's backward pass in its graph.
 _built_in = define(
-    "smc_score(Tensor log_likelihood, Tensor?[] tensors, int[] wanted, int[] varying, "
-    "bool starts_before_data, SymInt[] size, SymInt key, str scheme, float ess_threshold, "
-    "SymInt? replicates, SymInt first_filter, bool common_noise, str dtype) -> Tensor[]",
+    "smc_score(Tensor log_likelihood, Tensor gradient, Tensor?[] tensors, int[] wanted, "
+    "int[] varying, bool starts_before_data, SymInt[] size, SymInt key, str scheme, "
+    "float ess_threshold, SymInt? replicates, SymInt first_filter, bool common_noise, str dtype) "
+    "-> Tensor[]",
     _run_built_in,
     _fake_built_in,
 )
@@ -70,15 +71,17 @@ class _Call:
     size: list[int]
     key: int
 
-    def gradients(self, log_likelihood: Tensor, tensors: Any, wanted: list[int]) -> Any:
+    def gradients(
+        self, log_likelihood: Tensor, gradient: Tensor, tensors: Any, wanted: list[int]
+    ) -> Any:
         model, settings = self.model, self.settings
         if not isinstance(model, LinearGaussian):
             names, data = [self.names[k] for k in wanted], tensors[len(self.names) : -1]
-            return _estimate(log_likelihood, model, names, data, settings, self.size)
+            return _estimate(log_likelihood, gradient, model, names, data, settings, self.size)
         varying = [NAMES.index(name) for name in model.time_varying]
         options = [settings[name] for name in _SETTINGS]
         layout = (wanted, varying, model.starts_before_data, self.size, self.key)
-        return _built_in(log_likelihood, list(tensors), *layout, *options)
+        return _built_in(log_likelihood, gradient, list(tensors), *layout, *options)
 
 
 class _Scored(torch.autograd.Function):
@@ -102,8 +105,9 @@ class _Scored(torch.autograd.Function):
             if needed[k]:
                 message = f"log_likelihood has no gradient by {name}; detach them"
                 found[k] = missing_gradient(gradient, tensors[k].shape, message)
-        for k, own in zip(wanted, call.gradients(log_likelihood, tensors, wanted), strict=True):
-            found[k] = weighted(gradient, own).sum_to_size(tensors[k].shape).to(tensors[k])
+        each = call.gradients(log_likelihood, gradient, tensors, wanted)
+        for k, own in zip(wanted, each, strict=True):
+            found[k] = own.sum_to_size(tensors[k].shape).to(tensors[k])
         return None, None, *found
 
 
