@@ -22,6 +22,25 @@ def linear(size):
     return smc.LinearGaussian(A=A, C=C, Q=eye, R=np.eye(2), initial_mean=eye[0], initial_cov=eye)
 
 
+def wide_models():
+    """Each of A and Q is diagonal or dense, and there are several runs of observed components."""
+    eye, C = np.eye(37), RNG.normal(size=(41, 37)) / 37
+    for A, Q in itertools.product((0.8 * eye, 0.8 * eye + 0.001), (eye, eye + 0.5)):
+        yield smc.LinearGaussian(A=A, C=C, Q=Q, R=np.eye(41), initial_mean=eye[0], initial_cov=Q)
+
+
+@smc.model
+class Wide:
+    def initial(self, rng):
+        return rng.normal(np.zeros(19), 1.0)
+
+    def transition(self, x, rng):
+        return rng.normal(0.9 * x, 0.5)
+
+    def log_likelihood(self, y, x):
+        return smc.logpdf.normal(y, x[-1], 1.0).sum()
+
+
 def series(model, filters, count, observed=2, **options):
     """The first filter fails, and the second misses an observation."""
     y = RNG.integers(0, 3, (filters, 4, observed)).astype(float)
@@ -52,6 +71,18 @@ def few_series():
                 series(linear(size), 3, count, dtype=dtype, keep="history", ess_threshold=0.8)
     for size, keep in itertools.product((4, 16), ("likelihood", "last")):
         series(linear(size), 3, 2100, dtype="float32", keep=keep, ess_threshold=0.8)
+    for model, dtype in itertools.product(wide_models(), REALS):
+        series(model, 3, 1100, observed=41, dtype=dtype)
+        smc.step(
+            model,
+            np.ones((3, 150, 37)),
+            np.ones(150),
+            np.ones(41),
+            key=0,
+            t=1,
+            device="cuda",
+            dtype=dtype,
+        )
     for scheme in SCHEMES[1:]:
         series(linear(3), 3, 2100, scheme=scheme, ess_threshold=1)
 
@@ -65,7 +96,7 @@ def many_series():
 
 def models():
     sir = smc.models.SIR(beta=0.9, gamma=0.3, population=500, infected=5, substeps=2)
-    for model, count in itertools.product((smc.models.Growth(), sir), (33, 1100)):
+    for model, count in itertools.product((smc.models.Growth(), sir, Wide()), (33, 1100)):
         series(model, 3, count, observed=1, dtype="float32")
     series(smc.models.Growth(), 800, 900, observed=1, dtype="float32")
 

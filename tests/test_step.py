@@ -58,6 +58,7 @@ def check_against_float64(inputs, given_draws):
         (40_001, 1, 1, False),
         (300, 2, 33, True),
         (1100, 17, 9, False),
+        (130, 53, 36, False),
         (70, 256, 256, True),
     ],
 )

@@ -13,6 +13,7 @@ class LinearGaussian {
   static constexpr int kWidth = Width;
   static constexpr bool kHeavy = false;
   static constexpr int kLanes = lanes_for<Real>(Width);
+  static constexpr int kSlabs = 3;
 
   static SCIFUSE_INLINE int scratch_size(const Params& params) { return Layout(params).end; }
 
@@ -67,15 +68,13 @@ class LinearGaussian {
       } else {
         SCIFUSE_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const int d = Width > 0        ? r
-                        : kPadded<State> ? first + r
-                                         : smaller(first + r, at_.state_size - 1);
+          const int d = Width > 0 ? r : smaller(first + r, at_.state_size - 1);
           sum[r] = M::mul_add(M::splat(scratch_[at_.A + d * (pitch + 1)]), x[d], sum[r]);
         }
       }
       SCIFUSE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        if (Width > 0 || kPadded<Next> || first + r < at_.state_size) next.set(first + r, sum[r]);
+        if (Width > 0 || first + r < at_.state_size) next.set(first + r, sum[r]);
       }
     }
   }
@@ -123,12 +122,14 @@ class LinearGaussian {
     return product;
   }
 
- private:
+ protected:
   using Layout = LinearGaussianLayout<Width>;
+  Layout at_;
+  const Real* scratch_;
+
+ private:
   static constexpr int kRows = Layout::kRows, kPanel = Layout::kPanel;
   static constexpr int kGroup = kRows < 4 ? kRows : 4;
-  template <class State>
-  static constexpr bool kPadded = run_of<State>() > 1;
 
   // A GPU loads a copy in a few wide accesses, while the CPU broadcasts each value from its place.
   template <int N>
@@ -143,13 +144,10 @@ class LinearGaussian {
 
   template <class V, int N>
   static SCIFUSE_INLINE void add_scaled(V (&sum)[N], const Real* column, const V& x) {
+    const auto& factor = read<N>(column);
     SCIFUSE_UNROLL
-    for (int first = 0; first < N; first += smaller(N, 4)) {
-      const auto& factor = read<smaller(N, 4)>(column + first);
-      SCIFUSE_UNROLL
-      for (int r = 0; r < smaller(N, 4); ++r)
-        sum[first + r] = Math<V>::mul_add(Math<V>::splat(factor.element[r]), x, sum[first + r]);
-    }
+    for (int r = 0; r < N; ++r)
+      sum[r] = Math<V>::mul_add(Math<V>::splat(factor.element[r]), x, sum[r]);
   }
 
   template <class V, int N, class State>
@@ -159,17 +157,9 @@ class LinearGaussian {
       SCIFUSE_UNROLL
       for (int d = 0; d < Width; ++d) add_scaled(sum, columns + d * pitch, x[d]);
     } else {
-      // Several at a time, so that a GPU's loads of their columns overlap.
-      constexpr int kTogether = kPadded<State> ? 4 : 1;
-      for (int first = 0; first < at_.state_size; first += kTogether) {
-        SCIFUSE_UNROLL
-        for (int d = first; d < first + kTogether; ++d) add_scaled(sum, columns + d * pitch, x[d]);
-      }
+      for (int d = 0; d < at_.state_size; ++d) add_scaled(sum, columns + d * pitch, x[d]);
     }
   }
-
-  Layout at_;
-  const Real* scratch_;
 };
 
 }  // namespace scifuse::smc

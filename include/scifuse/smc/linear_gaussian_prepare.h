@@ -165,6 +165,7 @@ class LinearGaussianPreparation {
     const SquareMatrix<Real> R{scratch_ + at_.R, n, n};
     const Strided& given = params_.R;
     const auto for_each_entry = [&](auto visit) {
+      if constexpr (Width == 0) return for_each(n * n, [&](int e) { visit(e / n, e % n); });
       for_each(n, [&](int column) {
         SCIFUSE_NO_UNROLL
         for (int row = 0; row < n; ++row) visit(row, column);

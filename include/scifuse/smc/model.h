@@ -21,6 +21,7 @@ struct Occasion {
 //               for a state of run-time size, which stays in memory
 //   kLanes      particles that a GPU thread advances together: 1, 2, 4 or, at width 1, 8
 //   kHeavy      whether a particle's step takes hundreds of instructions; kLanes is then 1 or 2
+//   kSlabs      optional: how many each warp has at width 0 (cuda/streamed.cuh), if not 1
 //   transition(x, next, noise)   reads x[d], calls next.set(d, value) and noise.normals(group, z)
 //   log_likelihood(x)            less the logarithm of constant(), the factor no particle affects
 //
@@ -62,11 +63,13 @@ SCIFUSE_INLINE constexpr int lanes_for(int width) {
   return width * sizeof(Real) > 32 ? 1 : sizeof(Real) == 4 && width > 0 && width <= 4 ? 4 : 2;
 }
 
+// Or, where several teams share the parts, every stride-th from `first`.
 template <class M, class Team>
 SCIFUSE_INLINE void prepare_all(const typename M::Params& params, const BatchShape& batch,
-                                const Occasion& occasion, typename M::Real* scratch) {
+                                const Occasion& occasion, typename M::Real* scratch, int first = 0,
+                                int stride = 1) {
   SCIFUSE_NO_UNROLL
-  for (int part = 0; part < M::parts(params, occasion); ++part) {
+  for (int part = first; part < M::parts(params, occasion); part += stride) {
     M::template prepare<Team>(part, params, batch, occasion, scratch);
   }
 }
@@ -83,7 +86,7 @@ SCIFUSE_INLINE auto advance(const M& model, bool predict, int state_size, const 
       SCIFUSE_UNROLL
       for (int d = 0; d < M::kWidth; ++d) next.set(d, state[d]);
     } else {
-      for (int d = 0; d < round_up(state_size, run_of<Next>()); ++d) next.set(d, state[d]);
+      for (int d = 0; d < state_size; ++d) next.set(d, state[d]);
     }
     return model.log_likelihood(next);
   }

@@ -85,8 +85,13 @@ class _Estimator:
         can_pass = xp.isfinite(passed).all(-1) & ~(passed > _NOISIER * held).any(-1)
         must_pass = can_pass & ~(held <= _NOISIER * passed).all(-1)
         passes = can_pass & must_pass.any()  # so that most batches need only one run
-        found = when(~passes, lambda: self._whole(True), held * math.nan)
-        again = xp.isfinite(log_likelihood) & (passes | ~xp.isfinite(found).all(-1))
+        alive = xp.isfinite(log_likelihood)
+
+        def hold() -> Any:
+            found = self._whole(True)
+            return found, alive & (passes | ~xp.isfinite(found).all(-1))
+
+        found, again = when(~passes, hold, (held * math.nan, alive))
         return when(again, lambda: xp.where(again[..., None], self._whole(False), found), found)
 
 

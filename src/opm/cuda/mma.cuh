@@ -1,14 +1,10 @@
-// A warp's 16 x 8 x 32 product on the tensor cores of sm_80 and later, for all four types.
-//
-// Lane 4 g + t brings elements 8 t to 8 t + 7 of rows g and g + 8 of A and of column g of B. The
-// instructions number the inner axis differently, but they do so for both operands alike, so plain
-// vector loads feed them. The lane receives columns 2 t and 2 t + 1 of those two rows.
+// A warp's 16 x 8 x 32 product (tensor_cores.cuh) for all four types, and the vectors that feed it.
 #pragma once
 
 #include <type_traits>
 
 #include "opm/element.h"
-#include "scifuse/device.cuh"
+#include "runtime/tensor_cores.cuh"
 
 namespace scifuse::opm {
 
@@ -17,9 +13,6 @@ using Accumulator = std::conditional_t<sizeof(T) == 8, double, float>;
 
 template <class T>
 using Eight = Vector<T, 8>;
-
-__device__ inline int quad_index() { return lane_index() / 4; }    // g
-__device__ inline int lane_in_quad() { return lane_index() % 4; }  // t
 
 template <class Real>
 __device__ Real quad_sum(Real x) {
@@ -147,56 +140,6 @@ __device__ Vector<Accumulator<T>, N> load_bias(const void* array, int index) {
   return array ? widen(load_vector<T, N>(array, index)) : Vector<Accumulator<T>, N>{};
 }
 
-// It may turn a NaN into zero.
-__device__ inline float nearest_tf32(float x) {
-  return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
-}
-
-// 16 x 8 x 8. The instruction ignores each operand's low 13 bits.
-__device__ inline void mma_tf32(float (&sum)[4], const float* top, const float* bottom,
-                                const float* b) {
-  const auto r = [](float x) { return __float_as_uint(x); };
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(r(top[0])), "r"(r(bottom[0])), "r"(r(top[1])), "r"(r(bottom[1])), "r"(r(b[0])),
-        "r"(r(b[1])));
-}
-
-template <class T>
-struct Operand {
-  Eight<T> value;
-
-  Operand() = default;
-  __device__ explicit Operand(const Eight<T>& x) : value(x) {}
-};
-
-// As words, or the compiler would move each 16-bit element about by itself.
-template <class T>
-  requires(sizeof(T) == 2)
-struct Operand<T> {
-  uint32_t word[4];
-
-  Operand() = default;
-  __device__ explicit Operand(const Eight<T>& x) { memcpy(word, &x, sizeof word); }
-};
-
-// float32 is the sum of two TF32 numbers. The instruction completes the second one's rounding.
-template <>
-struct Operand<float> {
-  float high[8], low[8];
-
-  Operand() = default;
-  __device__ explicit Operand(const Eight<float>& x) {
-    SCIFUSE_UNROLL
-    for (int k = 0; k < 8; ++k) {
-      high[k] = nearest_tf32(x.element[k]);
-      // The card's NaN is the largest int, which rounding would carry over into a zero.
-      low[k] = __int_as_float(min(__float_as_int(x.element[k] - high[k]), 0x7fffefff) + 0x1000);
-    }
-  }
-};
-
 // 16 x 8 x 16, with the instruction's own operands.
 template <class T>
 __device__ void mma_16(float (&sum)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3,
@@ -214,43 +157,16 @@ __device__ void mma_16(float (&sum)[4], uint32_t a0, uint32_t a1, uint32_t a2, u
 #undef SCIFUSE_MMA
 }
 
+using scifuse::mma;
+
 template <class T>
+  requires(sizeof(T) == 2)
 __device__ void mma(float (&sum)[4], const Operand<T>& top, const Operand<T>& bottom,
                     const Operand<T>& b) {
   SCIFUSE_UNROLL
   for (int k = 0; k < 4; k += 2)
     mma_16<T>(sum, top.word[k], bottom.word[k], top.word[k + 1], bottom.word[k + 1], b.word[k],
               b.word[k + 1]);
-}
-
-// Tensor cores truncate as they add, so the large terms are added to `sum` outside them.
-__device__ inline void mma(float (&sum)[4], const Operand<float>& top, const Operand<float>& bottom,
-                           const Operand<float>& b) {
-  SCIFUSE_UNROLL
-  for (int half = 0; half < 8; half += 4) {
-    float part[4] = {};
-    SCIFUSE_UNROLL
-    for (int k = half; k < half + 4; k += 2) {
-      mma_tf32(part, top.low + k, bottom.low + k, b.high + k);
-      mma_tf32(part, top.high + k, bottom.high + k, b.low + k);
-    }
-    SCIFUSE_UNROLL
-    for (int k = half; k < half + 4; k += 2)
-      mma_tf32(part, top.high + k, bottom.high + k, b.high + k);
-    SCIFUSE_UNROLL
-    for (int e = 0; e < 4; ++e) sum[e] += part[e];
-  }
-}
-
-__device__ inline void mma(double (&sum)[4], const Operand<double>& top,
-                           const Operand<double>& bottom, const Operand<double>& b) {
-  SCIFUSE_UNROLL
-  for (int e = 0; e < 16; ++e) {
-    const int k = e / 2, half = e % 2;
-    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
-        : "+d"(sum[2 * half]), "+d"(sum[2 * half + 1])
-        : "d"((half ? bottom : top).value.element[k]), "d"(b.value.element[k]));
-  }
 }
 
 // The lane's consecutive columns of its top (0) or bottom (1) row, from `Tiles` interleaved

@@ -3,6 +3,7 @@
 
 #include "runtime/launch.h"
 #include "smc/call.h"
+#include "smc/cuda/wide_linear_gaussian.cuh"
 
 namespace scifuse::smc {
 
@@ -18,8 +19,12 @@ template <template <class> class IoType, class Real, class BuiltIn>
 const void* find_kernel(const Call<IoType, Real>& call, KernelKind kind, int spread,
                         BuiltIn built_in) {
   const int width = width_for(call, kind);
-  if (!call.job.custom) return with_model<Real>(width, built_in);
-  return call.job.custom->code->on_cuda(call.plan.device.compute_capability, kind, width, spread);
+  if (call.job.custom)
+    return call.job.custom->code->on_cuda(call.plan.device.compute_capability, kind, width, spread);
+  return with_model<Real>(width, [&]<class M>() {
+    using Own = std::conditional_t<M::kWidth == 0, cuda::WideLinearGaussian<Real>, M>;
+    return built_in.template operator()<Own>();
+  });
 }
 
 struct Spreading {

@@ -69,9 +69,12 @@ void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real
             .persistent = one_key && (model.narrow() ? spread == 1 : !wide && cluster == 1)},
            {&io, call.params, &work, &pass});
   };
-  if (wide)
-    launch(step_kernel(call, KernelKind::step_prepare), queue, {filters, 256},
+  if (wide) {
+    const int team = std::clamp(round_up(model.scratch_size / 16, 32), 64, kMostPreparingThreads);
+    launch(step_kernel(call, KernelKind::step_prepare), queue,
+           {.blocks = filters, .threads = team, .rows = LinearGaussianParams::kParts},
            {&io, call.params, &work});
+  }
   if (!io.resample) return launch_pass(StepPass::weighted, tiles);
   if (call.plan.path == Path::resident) return launch_pass(StepPass::whole, tiles, tiles);
   launch_pass(StepPass::sums, tiles);

@@ -133,6 +133,10 @@ struct Block {
   // The particle that a row holds. Rows past the end repeat the last, and get no weight.
   __device__ int particle(int row) const { return first + smaller(row, count - 1); }
 
+  __device__ Slabs<Real> slabs() const {
+    return {states.data + warp * shape_of<M>().slabs * Slabs<Real>::kSize};
+  }
+
   __device__ bool owns_chunk() const { return Spread == 1 || warp < warps; }
 
   // A warp draws the first group of normals for one share of the rows.
@@ -154,10 +158,7 @@ struct Block {
   // The warp prepares every stride-th part. A barrier must follow.
   __device__ void prepare(const typename M::Params& params, const BatchShape& batch,
                           const Occasion& occasion, int first_part, int stride) const {
-    SCIFUSE_NO_UNROLL
-    for (int part = first_part; part < M::parts(params, occasion); part += stride) {
-      M::template prepare<WarpTeam>(part, params, batch, occasion, scratch);
-    }
+    prepare_all<M, WarpTeam>(params, batch, occasion, scratch, first_part, stride);
   }
 
   // Moves the states load(rows) on to those rows of `to`, and leaves prior(row) plus each one's
@@ -184,7 +185,7 @@ struct Block {
         static_cast<void>(state[0]);  // a model that ignores a lazy state has yet to await it
         to.store(row, next);
       } else {
-        StreamedState next(to, own, states.data);
+        StreamedState next(to, own, slabs());
         log_likelihood = smc::advance(model, predict, to.width, state, next, noise);
       }
       SCIFUSE_UNROLL
@@ -207,7 +208,7 @@ struct Block {
     if constexpr (kInShared) {
       return load_rows<M::kWidth>(filter, particle);
     } else {
-      return StreamedState(filter, particle, states.data);
+      return StreamedState(filter, particle, slabs());
     }
   }
 

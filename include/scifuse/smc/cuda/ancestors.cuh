@@ -62,20 +62,21 @@ __device__ inline int mark_before(int last) {
 }
 
 // A warp turns one chunk of marks into ancestors.
-__device__ inline void fill_gaps(int* chunk) {
-  auto& own = reinterpret_cast<Vector<int, kItems>*>(chunk)[lane_index()];
-  Vector<int, kItems> items = own;
+template <class Mark>
+__device__ void fill_gaps(Mark* chunk) {
+  auto& own = reinterpret_cast<Vector<Mark, kItems>*>(chunk)[lane_index()];
+  Vector<Mark, kItems> items = own;
   SCIFUSE_UNROLL
   for (int k = 1; k < kItems; ++k) items.element[k] = max(items.element[k], items.element[k - 1]);
-  const int before = mark_before(items.element[kItems - 1]);
+  const auto before = static_cast<Mark>(mark_before(items.element[kItems - 1]));
   SCIFUSE_UNROLL
-  for (int& ancestor : items.element) ancestor = max(ancestor, before);
+  for (Mark& ancestor : items.element) ancestor = max(ancestor, before);
   own = items;
   __syncwarp();
 }
 
 // The same for two chunks of short marks, two at a time.
-__device__ inline void fill_gaps(unsigned short* chunks) {
+__device__ inline void fill_gaps_of_two(unsigned short* chunks) {
   constexpr unsigned kLowTwice = 0x1010, kHighTwice = 0x3232;
   auto& own = reinterpret_cast<Vector<unsigned, kItems>*>(chunks)[lane_index()];
   Vector<unsigned, kItems> pairs = own;
@@ -92,8 +93,9 @@ __device__ inline void fill_gaps(unsigned short* chunks) {
   __syncwarp();
 }
 
-__device__ inline void keep_particles(int* marks, int first, int count) {
-  Vector<int, kItems> items;
+template <class Mark>
+__device__ void keep_particles(Mark* marks, int first, int count) {
+  Vector<Mark, kItems> items;
   SCIFUSE_UNROLL
   for (int k = 0; k < kItems; ++k)
     items.element[k] = first + min(BlockTeam::rank() * kItems + k, count - 1);

@@ -258,7 +258,7 @@ class CompactSeries {
       return __syncwarp();
     }
     fill(block_.log_weights, io_.equal_log_weight);
-    fill_gaps(marks() + first_row(0));
+    fill_gaps_of_two(marks() + first_row(0));
     using Index = Pack<int, kChunks * kItems>;
     const auto rows = Index::from([&](int k) { return striped_row(k, first_row(0)); });
     const auto states =

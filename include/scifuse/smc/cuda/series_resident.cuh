@@ -15,6 +15,17 @@
 
 namespace scifuse::smc::cuda {
 
+template <bool InPlace>
+struct MarkOf {
+  using Type = int;
+};
+
+// Short ones leave room for a third block of the widest states.
+template <>
+struct MarkOf<true> {
+  using Type = unsigned short;
+};
+
 template <Model M, int Spread>
 class ResidentSeries {
  public:
@@ -62,7 +73,9 @@ class ResidentSeries {
   // Components that move together, which is 64 registers.
   static constexpr int kMoved = 32 / sizeof(Real);
   using Tile = Block<M, kSpreads ? Spread : 1, kAhead>;
+  using Mark = typename MarkOf<kInPlace>::Type;
 
+  __device__ Mark* marks() const { return reinterpret_cast<Mark*>(block_.marks); }
   __device__ int tile() const { return static_cast<unsigned>(block_.first) / kTile; }
   __device__ bool alone() const { return io_.num_tiles == 1; }
   __device__ Summary<Real> summary() const {
@@ -122,7 +135,7 @@ class ResidentSeries {
   }
 
   __device__ Cumulative weigh(int round, bool summarise) const {
-    own_items(block_.marks) = {};
+    own_items(marks()) = {};
     if (summarise) summary().reset();
     const auto log_weights = own_items(block_.log_weights);
     TileScale<Real> scale(0);
@@ -145,12 +158,12 @@ class ResidentSeries {
                        block_.first + BlockTeam::rank() * kItems);
     };
     if (alone()) {
-      mark_with(marks_from(block_.marks, 0));
+      mark_with(marks_from(marks(), 0));
       return sync_workers(block_.workers);
     }
     mark_with([&](int slot, int particle, bool wanted) {
-      int* const mark = Cluster::in_tiles(block_.marks, slot);
-      if (wanted) *mark = particle;
+      Mark* const mark = Cluster::in_tiles(marks(), slot);
+      if (wanted) *mark = static_cast<Mark>(particle);
     });
     if (!meets(step, resample)) return;
     Cluster::arrive();
@@ -161,12 +174,13 @@ class ResidentSeries {
   __device__ void inherit(bool resample, Real shift) const {
     if (resample) {
       own_items(block_.log_weights) = splat(io_.equal_log_weight);
-      fill_gaps(block_.marks + chunk_start());
+      fill_gaps(marks() + chunk_start());
       if constexpr (kInPlace) copy_ancestors();
       return;
     }
     lower(own_items(block_.log_weights), shift);
-    keep_particles(block_.marks, block_.first, block_.count);
+    if (kInPlace && !io_.all_ancestors) return __syncwarp();
+    keep_particles(marks(), block_.first, block_.count);
   }
 
   // Component d of a particle, in whichever block has it.
@@ -181,7 +195,7 @@ class ResidentSeries {
       Vector<Real, kMoved> moved[kItems];
       SCIFUSE_UNROLL
       for (int k = 0; k < kItems; ++k) {
-        const int particle = block_.marks[striped_row(k)];
+        const int particle = marks()[striped_row(k)];
         moved[k] = load_pieces<kMoved, Real>(
             first, [&](int d) { return in_cluster(block_.states, particle, d); });
       }
@@ -199,7 +213,7 @@ class ResidentSeries {
 
   __device__ void advance(int step, const Stream& stream) {
     if (kSpreads) sync_workers(block_.workers);
-    const auto ancestor = [&](int row) { return block_.marks[row]; };
+    const auto ancestor = [&](int row) -> int { return marks()[row]; };
     const auto previous = block_.states;
     if (!kInPlace) {
       block_.states = block_.other_states;

@@ -271,7 +271,8 @@ class TiledSeries {
                       crew_.rank + 1 == crew_.size);
     }
     if constexpr (!kInShared) {
-      if (crew_.rank == 0 && !last) prepare_all<M, BlockTeam>(params_, io_.batch, next, scratch());
+      if (!last)
+        prepare_all<M, BlockTeam>(params_, io_.batch, next, scratch(), crew_.rank, crew_.size);
     }
     share_placing(!kInShared);
 

@@ -13,6 +13,7 @@ inline constexpr int kMaxClusterTiles = 16;
 // The static shared memory of every kernel but the compact one is less than this.
 inline constexpr int kStaticSharedBytes = 5 * 1024;
 inline constexpr int kPlacingThreads = 512;
+inline constexpr int kMostPreparingThreads = 1024;
 
 SCIFUSE_INLINE int threads_for(int particles) { return ceil_div(particles, kChunk) * 32; }
 SCIFUSE_INLINE int tile_threads(int particles) { return threads_for(smaller(particles, kTile)); }
@@ -27,6 +28,7 @@ struct ModelShape {
   int width;
   int real_bytes;
   bool heavy;
+  int slabs = 1;
 
   SCIFUSE_INLINE constexpr int bytes() const { return width * real_bytes; }
   SCIFUSE_INLINE constexpr bool narrow() const { return width > 0 && bytes() <= 32; }
@@ -46,7 +48,9 @@ struct ModelShape {
 
 template <class M>
 SCIFUSE_INLINE constexpr ModelShape shape_of() {
-  return {M::kWidth, sizeof(typename M::Real), M::kHeavy};
+  ModelShape shape{M::kWidth, sizeof(typename M::Real), M::kHeavy};
+  if constexpr (requires { M::kSlabs; }) shape.slabs = M::kSlabs;
+  return shape;
 }
 
 struct SizedModel : ModelShape {
@@ -66,7 +70,7 @@ struct Holding {
 inline constexpr int kStepMarks = 2;
 inline constexpr Holding kStep{4 * kStepMarks, 1, 2, 32, 5};
 inline constexpr Holding kResidentSeries{4, 2, 2, 32, 5};
-inline constexpr Holding kResidentInPlace{4, 1, 2, 32, 5};
+inline constexpr Holding kResidentInPlace{2, 1, 2, 32, 5};
 inline constexpr Holding kTiledSeries{4, 1, 1, 0, 4};
 
 // `spread` is how many warps run the model on each chunk of particles (clerk.cuh): 1, 2 or, for a
@@ -83,7 +87,9 @@ SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(const ModelShape& model, 
   const int bytes = model.bytes();
   if (spread > 1) return bytes > 64 || holding.states > 1 || spread > 2 ? 1 : 2;
   if (bytes > 32) return 2;
-  if (bytes == 0 && model.real_bytes == 8) return holding.extra_threads > 0 ? 2 : 3;
+  // A float32 product's sums and split operands need more than 128 registers.
+  if (bytes == 0)
+    return model.slabs > 1 && model.real_bytes == 4 && holding.extra_threads > 0 ? 2 : 3;
   return bytes > 0 && bytes <= 16 && model.real_bytes == 4 ? holding.blocks
          : holding.extra_threads > 0                       ? 3
                                                            : 4;
@@ -110,8 +116,9 @@ struct SharedLayout {
         marks(model.width > 0 ? holding.scratches * model.scratch_size * real : 0),
         log_weights(marks + threads * kItems * holding.mark_bytes),
         states(log_weights + threads * kItems * real),
-        state_bytes(threads * (model.width > 0 ? kItems * model.width * real
-                                               : kSlabLanes * (kSlabRunBytes + real))),
+        state_bytes(threads * (model.width > 0
+                                   ? kItems * model.width * real
+                                   : model.slabs * kSlabLanes * (kSlabRunBytes + real))),
         normals(states + holding.states * state_bytes),
         moments(normals + (ahead ? holding.states * threads * kItems * 4 * real : 0)) {}
 

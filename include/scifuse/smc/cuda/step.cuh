@@ -402,15 +402,16 @@ class Step {
   unsigned next_ = Cluster::index();  // the clerk's place in the list of tasks
 };
 
-// A model of run-time size has too much scratch for shared memory: a block prepares each filter's
-// in the workspace beforehand.
+// A model of run-time size has too much scratch for shared memory: each filter's is prepared
+// in the workspace beforehand. The grid is (filters, blocks that share its parts).
 template <Model M>
-__global__ void step_prepare(const __grid_constant__ StepIo<typename M::Real> io,
-                             const __grid_constant__ typename M::Params params,
-                             const Workspace<typename M::Real> work) {
+__global__ void __launch_bounds__(kMostPreparingThreads)
+    step_prepare(const __grid_constant__ StepIo<typename M::Real> io,
+                 const __grid_constant__ typename M::Params params,
+                 const Workspace<typename M::Real> work) {
   await_previous_kernel();
   prepare_all<M, BlockTeam>(params, io.batch, {io.first_item + blockIdx.x, 0, true},
-                            work.scratch + blockIdx.x * work.scratch_pitch);
+                            work.scratch + blockIdx.x * work.scratch_pitch, blockIdx.y, gridDim.y);
 }
 
 template <Model M, int Spread>
