@@ -71,20 +71,15 @@ def few_series():
                 series(linear(size), 3, count, dtype=dtype, keep="history", ess_threshold=0.8)
     for size, keep in itertools.product((4, 16), ("likelihood", "last")):
         series(linear(size), 3, 2100, dtype="float32", keep=keep, ess_threshold=0.8)
-    for model, dtype in itertools.product(wide_models(), REALS):
-        series(model, 3, 1100, observed=41, dtype=dtype)
-        smc.step(
-            model,
-            np.ones((3, 150, 37)),
-            np.ones(150),
-            np.ones(41),
-            key=0,
-            t=1,
-            device="cuda",
-            dtype=dtype,
-        )
     for scheme in SCHEMES[1:]:
         series(linear(3), 3, 2100, scheme=scheme, ess_threshold=1)
+
+
+def wide():
+    for model, dtype in itertools.product(wide_models(), REALS):
+        series(model, 2, 1030, observed=41, dtype=dtype)
+        arguments = (model, np.ones((3, 150, 37)), np.ones(150), np.ones(41))
+        smc.step(*arguments, key=0, t=1, device="cuda", dtype=dtype)
 
 
 def many_series():
@@ -123,7 +118,7 @@ def outer_products(path, training):
                 assert all(own.cpu().isfinite().all() for own in found)
 
 
-GROUPS = {group.__name__: group for group in (steps, few_series, many_series, models)} | {
+GROUPS = {group.__name__: group for group in (steps, few_series, wide, many_series, models)} | {
     f"{path}{'_training' * training}": lambda own=(path, training): outer_products(*own)
     for path in ("shallow", "fused", "general")
     for training in (False, True)

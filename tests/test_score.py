@@ -297,6 +297,36 @@ def test_several_parameters_through_a_states_branches(device):
         np.testing.assert_allclose(found[name], slope, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_long_derivative_with_infinite_slopes_of_constants(device, dtype):
+    """Its products are first taken without care, which fails here for some particles only."""
+
+    @smc.model
+    class Roots:
+        a: float
+        b: float
+
+        def initial(self, rng):
+            return rng.normal(0, 1)
+
+        def transition(self, x):
+            return x
+
+        def log_likelihood(self, x):
+            roots = (np.sqrt(np.maximum(x + k, 0) * self.a) for k in range(1, 9))
+            return sum(np.sin(self.b * root) for root in roots)
+
+    given = leaves(device, a=0.7, b=0.4)
+    result = smc.filter(Roots(**given), [0], num_particles=2000, key=0, dtype=dtype)
+    x = result.particles.detach().double() + torch.arange(1, 9, device=device)
+    weights = (given["b"] * given["a"].sqrt() * x.clamp(min=0).sqrt()).sin().sum(-1)
+    found, exact = (gradients(own, given) for own in (result.log_likelihood, weights.logsumexp(0)))
+    for name in given:
+        np.testing.assert_allclose(
+            found[name], exact[name], rtol=1e-4 if dtype == "float32" else 1e-9
+        )
+
+
 def two_steps(move, weigh):
     @smc.model
     class TwoSteps:
@@ -405,7 +435,9 @@ def test_a_jump_that_they_move_is_refused(name):
     model = two_steps(*JUMPS[name])(**leaves("cpu", a=0.4))
     settings = DEFAULTS | {"key": 0}
     with pytest.raises(NotImplementedError, match=r"no unbiased gradient(.|\n)*test_score\.py"):
-        scores(model, ["a"], ([0, 0], None, None), settings, (10, 1), torch.zeros(()))
+        scores(
+            model, ["a"], ([0, 0], None, None), settings, (10, 1), torch.zeros(()), torch.ones(())
+        )
 
 
 def test_shared_parameters_weights_and_failures(device):

@@ -50,6 +50,18 @@ SCIFUSE_INLINE V fma(const V& a, const V& b, const V& c) {
   return Math<V>::mul_add(a, b, c);
 }
 
+// Of derivatives. With care, zero times anything is zero; without, it may be NaN.
+template <bool Careful, class V>
+SCIFUSE_INLINE V product(const V& a, const V& b) {
+  if constexpr (Careful) return where(a == V(0) || b == V(0), V(0), a * b);
+  return a * b;
+}
+
+template <class V>
+SCIFUSE_INLINE V reciprocal(const V& x) {
+  return V(1) / x;
+}
+
 // The constant comes first.
 template <class V, class... Higher>
 SCIFUSE_INLINE V polynomial(const V& x, double constant, Higher... higher) {
@@ -101,6 +113,12 @@ SCIFUSE_ELEMENTARY(tanh)
 #ifdef __CUDACC__
 // The card's own: its error is 2 ULP, plus that of rounding x, and subnormal results are zero.
 SCIFUSE_SHARED float exp(float x) { return Math<float>::exp2(x * static_cast<float>(kLog2E)); }
+
+// Within 1 ULP, and with none of a division's branches.
+SCIFUSE_SHARED float reciprocal(float x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 // CUDA's may miss a whole result by 2 ULP, and it may then be rounded down.
 SCIFUSE_SHARED double pow(double x, double y) {

@@ -84,9 +84,11 @@ class Traced {
   using Shared = typename Program::Shared;
   static constexpr int kWidth = Width;
   static constexpr bool kHeavy = Program::kHeavy, kDrawsFreely = true;
-  // With no products to accumulate, a wide state leaves registers for twice the built-in's lanes.
+  // Columns that are only carried along, such as scores, leave registers for twice the lanes.
   static constexpr int kLanes =
-      Width == 0 ? 1 : smaller(Program::kMostLanes, lanes_for<Real>(Width > 4 ? Width / 2 : Width));
+      Width == 0
+          ? 1
+          : smaller(Program::kMostLanes, lanes_for<Real>(Program::kCarries ? Width / 2 : Width));
 
   static SCIFUSE_INLINE int scratch_size(const Params&) { return sizeof(Shared) / sizeof(Real); }
   static SCIFUSE_INLINE int parts(const Params&, const Occasion& now) { return now.fresh ? 2 : 1; }

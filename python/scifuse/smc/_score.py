@@ -4,6 +4,7 @@ Normal draws can be held (_trace/anchors.py) or pass derivatives on. Holding is 
 steadier for chaotic models, but noisy where a draw is narrow. Each filter tries both, briefly.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Collection
@@ -50,17 +51,23 @@ class _Estimator:
         self.model, self.data, self.settings, self.count = model, data, settings, size[0]
         together = min(_TOGETHER, max(1, (_core.MAX_COMPONENTS - size[1]) // (size[1] + 1)))
         self.groups = [tuple(entries[k : k + together]) for k in range(0, len(entries), together)]
+        self.runs: dict[Gradient, TracedRun] = {}
+
+    def _run(self, purpose: Gradient) -> TracedRun:
+        """A trial's is copied for the whole run, which a GPU is waiting for."""
+        if purpose not in self.runs:
+            observations, inputs, y_prev = self.data
+            settings = dict(self.settings)
+            self.runs[purpose] = TracedRun(
+                self.model, settings, observations, inputs, None, y_prev=y_prev, purpose=purpose
+            )
+        return copy.copy(self.runs[purpose])
 
     def _last(self, moment: str, holding: bool, count: int, steps: float = math.inf) -> Any:
         """That moment of the particles' scores, after the last step."""
-        observations, inputs, y_prev = self.data
         parts = []
         for group in self.groups:
-            purpose = Gradient(group, holding)
-            settings = dict(self.settings)
-            run = TracedRun(
-                self.model, settings, observations, inputs, None, y_prev=y_prev, purpose=purpose
-            )
+            run = self._run(Gradient(group, holding))
             run.count, end = count, int(min(steps, run.series.array.shape[-2]))
             last = run(*run.rows(0, end), None, 0, "last")
             parts.append(last._raw(moment)[..., -len(group) :].sum(-2))

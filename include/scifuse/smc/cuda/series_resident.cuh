@@ -260,6 +260,19 @@ class ResidentSeries {
     }
   }
 
+  // The second scratch starts as a copy, since what a model prepares once may take long.
+  __device__ void prepare(int step) const {
+    if (step == 1) {
+      __syncwarp();
+      SCIFUSE_NO_UNROLL
+      for (int k = lane_index(); k < block_.scratch_size; k += 32)
+        block_.scratch_for(1)[k] = block_.scratch[k];
+      __syncwarp();
+    }
+    prepare_all<M, WarpTeam>(params_, io_.batch, {item_, io_.first_step + step, step == 0},
+                             block_.scratch_for(step));
+  }
+
   // Lane l draws for, and keeps the weighing of, every 32nd step, so that the slow parts run side
   // by side.
   __device__ void serve() const {
@@ -277,9 +290,7 @@ class ResidentSeries {
         const WeightSum constant = M(params_, block_.scratch_for(step)).constant();
         if (lane_index() == turn) kept.constant = constant;
       }
-      if (!last)
-        prepare_all<M, WarpTeam>(params_, io_.batch, {item_, io_.first_step + step + 1, step < 1},
-                                 block_.scratch_for(step + 1));
+      if (!last) prepare(step + 1);
       if (turn == 0) {
         Stream stream = io_.stream(item_);
         stream.time += step + lane_index();

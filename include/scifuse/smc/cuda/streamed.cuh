@@ -66,42 +66,42 @@ class StreamedState {
   __device__ const Slabs<Real>& slabs() const { return slabs_; }
 
   __device__ void fetch(int first, int slab) const {
-    move(first, slab, [](Real* near, const Real* far, bool exists) {
-      copy_async<sizeof(Real)>(near, far, exists);
+    move(first, slab, [](Real* near, Real* const* far, bool exists) {
+      SCIFUSE_UNROLL
+      for (int r = 0; r < kBatch; ++r) copy_async<sizeof(Real)>(near + r * kPitch, far[r], exists);
     });
   }
 
   __device__ void flush(int first, int slab) const {
-    move(first, slab, [](const Real* near, Real* far, bool exists) {
-      if (exists) *far = *near;
+    move(first, slab, [](const Real* near, Real* const* far, bool exists) {
+      const auto values = Pack<Real, kBatch>::from([&](int r) { return near[r * kPitch]; });
+      SCIFUSE_UNROLL
+      for (int r = 0; r < kBatch; ++r) {
+        if (exists) *far[r] = values.lane[r];
+      }
     });
   }
 
  private:
+  static constexpr int kPitch = Slabs<Real>::kPitch;
+  // Rows whose addresses are found together, or each would wait for the one before.
+  static constexpr int kBatch = 8;
+
   // Each kRun lanes take their own rows in turn, a component each.
   template <class Copy>
   __device__ void move(int first, int slab, Copy copy) const {
     const int column = lane_index() % kRun;
     const bool exists = first + column < rows_.width;
     Real* const near = &slabs_.at(lane_index() - column, slab * kRun) + column;
-    char* const far = reinterpret_cast<char*>(rows_.at(0, exists ? first + column : 0));
-    const auto take_turn = [&](int k, int turn, auto bytes) {
-      const int64_t row = __shfl_sync(kFullWarp, row_.lane[k], turn, kRun);
-      copy(near + (32 * k + turn) * Slabs<Real>::kPitch, reinterpret_cast<Real*>(far + row * bytes),
-           exists);
-    };
-    const int64_t bytes = rows_.row_stride * int64_t{sizeof(Real)};
+    const int64_t offset = (exists ? first + column : 0) * rows_.stride;
     SCIFUSE_UNROLL
-    for (int k = 0; k < Lanes; ++k) {
-      // An address then takes one instruction, and not six.
-      if (bytes == static_cast<int>(bytes)) {
-        const auto few = static_cast<int>(uniform(static_cast<uint32_t>(bytes)));
-        SCIFUSE_UNROLL
-        for (int turn = 0; turn < kRun; ++turn) take_turn(k, turn, few);
-      } else {
-        SCIFUSE_NO_UNROLL
-        for (int turn = 0; turn < kRun; ++turn) take_turn(k, turn, bytes);
-      }
+    for (int e = 0; e < Lanes * kRun; e += kBatch) {
+      const auto own = reinterpret_cast<uint64_t>(rows_.at(row_.lane[e / kRun], 0));
+      Real* far[kBatch];
+      SCIFUSE_UNROLL
+      for (int r = 0; r < kBatch; ++r)
+        far[r] = reinterpret_cast<Real*>(__shfl_sync(kFullWarp, own, e % kRun + r, kRun)) + offset;
+      copy(near + (e / kRun * 32 + e % kRun) * kPitch, far, exists);
     }
   }
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scifuse.smc._trace.graph import Node
-from scifuse.smc._trace.ufuncs import where
+from scifuse.smc._trace.ufuncs import call
 from scifuse.smc._trace.values import scalar
 
 # For an operation: each argument that has derivatives, and how an adjoint passes to it.
@@ -17,7 +17,7 @@ def product(a: Any, b: Any) -> Any:
     a, b = scalar(a), scalar(b)
     if any(own.known and math.isfinite(own.known) for own in (a, b)):
         return a * b
-    return where((a == 0) | (b == 0), 0, a * b)
+    return call("product", a, b)
 
 
 def of_leaves(root: Node, pulls: dict[Node, Pulls]) -> dict[Node, Any]:

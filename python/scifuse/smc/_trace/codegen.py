@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-from scifuse.smc._trace.graph import REJECTING, Kind, Loop, Node, TraceError, reachable
+from scifuse.smc._trace.graph import DRAWS, REJECTING, Kind, Loop, Node, TraceError, reachable
 
 # How many numbers of a loop's turns may be prepared ahead. They take a GPU's shared memory twice.
 _TABULATED = 2048
@@ -12,11 +12,16 @@ _TABULATED = 2048
 _FIRST_TURNS = 32
 # Above this many operations a particle's step is worth spreading over more of a GPU's threads.
 _HEAVY = 600
-# The most lines, for each number of particles that advance together. Longer code would lack the
-# registers, or take too long to compile.
-_LINES_FOR_LANES = {8: 70, 4: 150, 2: 400}
+# Longer code would take too long to compile for several particles at once.
+_LONG = 150
+# Shorter code has the registers for twice as many.
+_SHORT = 70
+# With fewer products of derivatives, a second attempt's branch costs more than their care.
+_MANY_PRODUCTS = 12
 # Longer code would take minutes to compile.
 _MOST_LINES = 20_000
+_TEMPLATES = {"product": "product<kCareful>"}
+_CHEAP = ("where", "fma", "fabs", "floor", "rint", "product", "reciprocal")
 _METHODS = ("initial", "transition", "proposal", "report", "log_likelihood")
 
 
@@ -26,6 +31,9 @@ class Method:
 
     writes: dict[int, Node] = dataclasses.field(default_factory=dict)  # by component
     log_weight: Node | None = None
+    # It draws nothing, and a NaN among its derivatives makes its log-weight NaN. So it can try
+    # their products without care, and run again if that shows.
+    retries: bool = False
 
     def roots(self) -> list[Node]:
         return [*self.writes.values(), *([self.log_weight] if self.log_weight else [])]
@@ -156,7 +164,7 @@ class _Writer:
         forms: dict[str, Callable[[], str]] = {
             "infix": lambda: f"{args[0]} {node.detail} {args[1]}",
             "prefix": lambda: f"{node.detail}{args[0]}",
-            "call": lambda: f"fn::{node.detail}({', '.join(args)})",
+            "call": lambda: f"fn::{_TEMPLATES.get(node.detail, node.detail)}({', '.join(args)})",
             "same": lambda: args[0],
             "truncated": lambda: args[0],
             "state": lambda: f"c.x[{node.detail}][k]",
@@ -267,7 +275,7 @@ def _cost(node: Node) -> int:
     """In instructions, roughly."""
     if node.op in REJECTING:
         return 600
-    if node.op == "call" and node.detail not in ("where", "fma", "fabs", "floor", "rint"):
+    if node.op == "call" and node.detail not in _CHEAP:
         return 25
     return {"normal": 25, "uniform": 60, "entry": 15}.get(node.op, 1)
 
@@ -281,13 +289,28 @@ def _for_particles(name: str, method: Method, shared: _Shared) -> _Writer:
         f"static SCIFUSE_INLINE void {name}(const Params& p, const Shared& s, C& c) {{",
         "using V = typename C::V; using Mask = fn::Mask<V>; constexpr int L = C::L;",
     ]
+    products = sum(node.varying and node.name == "product" for node in reachable(*method.roots()))
+    retries = method.retries and products >= _MANY_PRODUCTS
+    if retries:
+        writer.lines.append(
+            "const auto attempt = [&]<bool kCareful>() __attribute__((always_inline)) {"
+        )
     writer.block(None)
+    weight = method.log_weight and writer.use(method.log_weight, True)
+    if retries:
+        writer.lines.append(
+            f"bool failed = false; SCIFUSE_EACH failed |= fn::any_of({weight} != {weight});"
+            " if (!kCareful && failed) return false;"
+        )
     for d, node in method.writes.items():
         writer.lines.append(f"SCIFUSE_EACH c.x[{d}][k] = {writer.use(node, True)};")
-    if method.log_weight:
-        writer.lines.append(
-            f"SCIFUSE_EACH c.log_weight[k] += {writer.use(method.log_weight, True)};"
-        )
+    if weight:
+        writer.lines.append(f"SCIFUSE_EACH c.log_weight[k] += {weight};")
+    if retries:
+        writer.lines += [
+            "return true; };",
+            "if (!attempt.template operator()<false>()) attempt.template operator()<true>();",
+        ]
     writer.lines.append("}")
     return writer
 
@@ -330,10 +353,12 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
     lines = [line for writer in writers.values() for line in writer.lines]
     operations = sum(writer.operations for name, writer in writers.items() if name != "initial")
     nodes = reachable(*(node for method in methods.values() for node in method.roots()))
-    rejects = any(node.op in REJECTING for node in nodes)
-    heavy = operations > _HEAVY
-    lanes = next((n for n, most in _LINES_FOR_LANES.items() if len(lines) <= most), 1)
-    lanes = min(lanes, 1 if rejects else 2 if heavy else 8)
+    # Columns that take no draws, such as scores, need few registers and are quick to compile.
+    draws = sum(node.op in DRAWS for node in nodes)
+    carries = size > 4 and 2 * draws < size
+    long, heavy = len(lines) > _LONG, operations > _HEAVY
+    alone = len(lines) > _LONG * (2 if carries else 1) or any(n.op in REJECTING for n in nodes)
+    lanes = 1 if alone else 2 if heavy or long else 4 if len(lines) > _SHORT else 8
     for name, timed in (("prepare_filter", False), ("prepare_step", True)):
         lines += _preparation(
             name, [p for p in shared.places.items() if _is_timed(p[0][0]) == timed]
@@ -357,6 +382,7 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
         f"static_assert(sizeof(Shared) == {scratch_bytes});",
         f"static constexpr int kSize = {size}, kMostLanes = {lanes};",
         f"static constexpr bool kHeavy = {int(heavy)}, kGuided = {int('proposal' in methods)};",
+        f"static constexpr bool kCarries = {int(carries)}, kCareful = true;",
     ]
     source = "\n".join([*head, *lines, "};", "}", ""])
     return Code(source, scratch_bytes // real_bytes, operations, heavy)

@@ -20,6 +20,10 @@ def _stirling_slope(z: Any) -> Any:
     return series + np.log1p(7 / z) - 0.5 * (w + 1 / z) - sum(1 / (z + k) for k in range(1, 7))
 
 
+def _inverse(a: Any) -> Any:
+    return call("reciprocal", a) if a.node.varying else 1 / a
+
+
 def _log_normal_density(z: Any) -> Any:
     return -0.5 * (z * z + math.log(2 * math.pi))
 
@@ -29,7 +33,7 @@ _SLOPES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "+": lambda v, a, b: (1, 1),
     "-": lambda v, *args: (1, -1)[-len(args) :],
     "*": lambda v, a, b: (b, a),
-    "/": lambda v, a, b: (1 / b, -v * (1 / b)),
+    "/": lambda v, a, b: (_inverse(b), -v * _inverse(b)),
     "fma": lambda v, a, b, c: (b, a, 1),
     "acos": lambda v, a: (-1 / np.sqrt((1 - a) * (1 + a)),),
     "acosh": lambda v, a: (1 / np.sqrt((a - 1) * (a + 1)),),
@@ -53,9 +57,9 @@ _SLOPES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "floor": lambda v, a: (0,),
     # At 0 it is the slope on the right, which a concentration needs.
     "i0e": lambda v, a: (where(a < 0, -1, 1) * (call("i1e", a) - v),),
-    "log": lambda v, a: (1 / a,),
+    "log": lambda v, a: (_inverse(a),),
     "log10": lambda v, a: (1 / (a * math.log(10)),),
-    "log1p": lambda v, a: (1 / (1 + a),),
+    "log1p": lambda v, a: (_inverse(1 + a),),
     "log2": lambda v, a: (1 / (a * math.log(2)),),
     "log_ndtr": lambda v, a: (
         # Far out, the difference of the logarithms has no digits left.

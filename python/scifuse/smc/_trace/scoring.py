@@ -68,5 +68,7 @@ def with_scores(
             # Or resampling could drop the only particles that show the gradient to be undefined.
             weight = unless_invalid(np.isfinite(sum(totals)), weight)
         nodes = {index: number(value).node for index, value in writes.items()}
-        written[name] = Method(nodes, None if weight is None else weight.node)
+        written[name] = Method(
+            nodes, None if weight is None else weight.node, name == "log_likelihood"
+        )
     return written, [_column(index) for index in range(size, first + count)]

@@ -37,7 +37,7 @@ def add(total: Tangent, more: Tangent, slope: Any = 1, finite: bool = True) -> T
     slope, found = scalar(slope), dict(total)
     for k, own in more.items() if slope.known != 0 else ():
         if not finite and (slope.node.varying or not own.node.varying):
-            term = where((slope == 0) | (own == 0), 0, slope * own)
+            term = adjoints.product(slope, own)
         elif k in found and slope.known != 1 and own.known != 1:
             found[k] = call("fma", slope, own, found[k])
             continue
