@@ -48,6 +48,10 @@ class Driven:
         return smc.logpdf.normal(y[0], x[0], 1)
 
 
+def _square(x):
+    return x[0] ** 2
+
+
 def assert_same(found, expected):
     """But for the rounding of what JAX cannot hold."""
     for own, truth in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
@@ -90,6 +94,22 @@ def test_a_series_with_every_output(jax_device, device, real):
             assert getattr(found, name).dtype == real
         np.testing.assert_allclose(found.history[1], expected.history[1], 1e-5, 1e-5)
         assert found.sample(5, key=1).shape == (3, 2, 5, 3)
+
+
+def test_keeping_the_last_step(jax_device, device):
+    y = random_series((2,), 5, 1, missing=0).astype(np.float32)
+    options = {"num_particles": 300, "key": KEY, "covariance": True, "expect": _square}
+
+    @jax.jit
+    def run(y):
+        result = smc.filter(Driven(pull=0.5), y, keep="last", **options)
+        return result.covariance, fields(result, (*SUMMARIES, "expectation"))
+
+    covariance, found = run(jnp.asarray(y))
+    whole = smc.filter(Driven(pull=0.5), y, device=device, **options)
+    for own, truth in zip(found, fields(whole, (*SUMMARIES, "expectation")), strict=True):
+        np.testing.assert_allclose(own, truth[:, -1:], rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(covariance, whole.covariance[:, -1:], atol=1e-5)
 
 
 def test_every_kind_of_key(jax_device, device):
