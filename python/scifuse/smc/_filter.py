@@ -168,13 +168,8 @@ def _with_statistics(
     if keep == "last":
         result = run(series, controls, earlier, t, keep)
         particles, log_weights = result._fetch("particles"), result._normalised()
-        add(
-            History(
-                particles[..., None, :, :][..., :length, :, :],
-                log_weights[..., None, :][..., :length, :],
-                None,
-            )
-        )
+        last = particles[..., None, :, :], log_weights[..., None, :]
+        add(History(last[0][..., :length, :, :], last[1][..., :length, :], None))
     elif keep not in ("likelihood", "summaries"):
         result = run(series, controls, earlier, t, keep)
         assert result.history is not None

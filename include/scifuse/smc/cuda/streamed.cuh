@@ -99,8 +99,10 @@ class StreamedState {
       const auto own = reinterpret_cast<uint64_t>(rows_.at(row_.lane[e / kRun], 0));
       Real* far[kBatch];
       SCIFUSE_UNROLL
-      for (int r = 0; r < kBatch; ++r)
+      for (int r = 0; r < kBatch; ++r) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle carries only numbers
         far[r] = reinterpret_cast<Real*>(__shfl_sync(kFullWarp, own, e % kRun + r, kRun)) + offset;
+      }
       copy(near + (e / kRun * 32 + e % kRun) * kPitch, far, exists);
     }
   }
