@@ -83,7 +83,8 @@ def wide():
 
 
 def many_series():
-    for size, count, keep in itertools.product((4, 7, 16), (300, 1100), ("last", "history")):
+    keeps = ("likelihood", "last", "history")
+    for size, count, keep in itertools.product((4, 7, 16), (300, 1100), keeps):
         series(linear(size), 140, count, dtype="float32", keep=keep, ess_threshold=0.8)
     for dtype, size in (("float32", 3), ("float64", 2), ("float64", 7)):
         series(linear(size), 540, 1100, dtype=dtype, ess_threshold=0.8)
