@@ -84,7 +84,7 @@ def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
     later, tensors do not show it."""
     if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
         return True
-    return needs_gradient(tensors) or torch._C._are_functorch_transforms_active()
+    return needs_gradient(tensors) or _are_transforms_active()
 
 
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:

@@ -280,6 +280,10 @@ def _cost(node: Node) -> int:
     return {"normal": 25, "uniform": 60, "entry": 15}.get(node.op, 1)
 
 
+def _products(method: Method) -> int:
+    return sum(node.varying and node.name == "product" for node in reachable(*method.roots()))
+
+
 def _for_particles(name: str, method: Method, shared: _Shared) -> _Writer:
     writer = _Writer(shared)
     for node in method.roots():
@@ -289,8 +293,7 @@ def _for_particles(name: str, method: Method, shared: _Shared) -> _Writer:
         f"static SCIFUSE_INLINE void {name}(const Params& p, const Shared& s, C& c) {{",
         "using V = typename C::V; using Mask = fn::Mask<V>; constexpr int L = C::L;",
     ]
-    products = sum(node.varying and node.name == "product" for node in reachable(*method.roots()))
-    retries = method.retries and products >= _MANY_PRODUCTS
+    retries = method.retries and _products(method) >= _MANY_PRODUCTS
     if retries:
         writer.lines.append(
             "const auto attempt = [&]<bool kCareful>() __attribute__((always_inline)) {"
