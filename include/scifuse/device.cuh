@@ -54,6 +54,21 @@ __device__ inline uint32_t shared_address(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
+// Left to itself, the compiler splits many of these into a store for each element, and those of
+// neighbouring threads then meet in a bank.
+template <class T, int N>
+__device__ void store_shared(T* to, const Vector<T, N>& values) {
+  if constexpr (sizeof(values) == 16) {
+    const auto words = bit_cast<Vector<uint32_t, 4>>(values);
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
+                 "r"(words.element[0]), "r"(words.element[1]), "r"(words.element[2]),
+                 "r"(words.element[3])
+                 : "memory");
+  } else {
+    *reinterpret_cast<Vector<T, N>*>(to) = values;
+  }
+}
+
 // `Bytes` is 4, 8 or 16; zeros are written unless `read`. It is complete after await_copies().
 template <int Bytes>
 __device__ void copy_async(void* shared, const void* global, bool read = true) {

@@ -34,6 +34,12 @@ auto with_real(DType type, Body body) {
 
 inline constexpr int64_t kMostBlocks = int64_t{1} << 30;  // in one launch
 
+// How many blocks of this much shared memory a multiprocessor has room for.
+inline int blocks_by_memory(const DeviceProperties& device, int bytes) {
+  constexpr int kReserved = 1024;  // by CUDA, for each block
+  return (device.shared_bytes_per_block + kReserved) / (bytes + kReserved);
+}
+
 // What sets the size of the workspace. Resampling alone has a state of size 0.
 struct Job {
   int state_size = 0;

@@ -103,9 +103,9 @@ class Planner {
 
   // How many the whole device is sure to hold.
   int tiled_blocks_at_once() const {
-    constexpr int kReservedBytes = 1024, kMostResidentBlocks = 16;
-    const int by_memory = (plan_.device.shared_bytes_per_block + kReservedBytes) /
-                          (dynamic_bytes(kTiledSeries) + kStaticSharedBytes + kReservedBytes);
+    constexpr int kMostResidentBlocks = 16;
+    const int by_memory =
+        blocks_by_memory(plan_.device, dynamic_bytes(kTiledSeries) + kStaticSharedBytes);
     const int by_registers = blocks_per_multiprocessor(model(), kTiledSeries, 1) * kTileThreads /
                              tile_threads(plan_.num_particles);
     return plan_.device.multiprocessors * std::min({by_memory, by_registers, kMostResidentBlocks});

@@ -53,8 +53,9 @@ class LinearGaussian {
       } else {
         SCIFUSE_UNROLL
         for (int r = 0; r < kRows; r += 4) {
-          // Past the state's size the deviation is zero, so any draws will do.
-          if (r == 0 || first + r < at_.state_size) noise.normals((first + r) >> 2, z);
+          // Past the state's size the deviation is zero, so any draws will do. A state fills more
+          // than half of its width, and draws with no branch between them overlap.
+          if (r <= Width / 2 || first + r < at_.state_size) noise.normals((first + r) >> 2, z);
           const auto &deviation = read<kGroup>(scratch_ + at_.deviation + first + r),
                      &drift = read<kGroup>(scratch_ + at_.drift + first + r);
           SCIFUSE_UNROLL

@@ -41,6 +41,16 @@ const void* step_kernel(const Call<StepIo, Real>& call, KernelKind kind, int spr
                      [&]<class M>() { return cuda::step_kernel_of<M>(kind, spread); });
 }
 
+inline Spreading choose_step(const DeviceProperties& device, const SizedModel& model, int particles,
+                             int64_t blocks, int cluster) {
+  const int bytes = SharedLayout(model, kStepOfOneTile, kTileThreads).bytes(kTileThreads, 0);
+  const bool in_threes = model.steps_in_threes(1) && cluster > 1 &&
+                         blocks > device.multiprocessors &&
+                         blocks_by_memory(device, bytes + kStepStaticBytes) >= 3;
+  return in_threes ? Spreading{1, bytes}
+                   : choose_spread(device, model, kStep, particles, 0, blocks);
+}
+
 template <class Real>
 void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real> io,
                  const Workspace<Real>& work, int64_t filters) {
@@ -60,7 +70,7 @@ void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real
   const auto launch_pass = [&](StepPass pass, int blocks_each, int cluster = 1) {
     io.launch_tasks = static_cast<uint32_t>(filters * blocks_each / cluster);
     const auto [spread, bytes] =
-        choose_spread(queue.properties, model, kStep, io.num_particles, 0, filters * tiles);
+        choose_step(queue.properties, model, io.num_particles, filters * tiles, cluster);
     launch(step_kernel(call, KernelKind::step, spread), queue,
            {.blocks = filters * blocks_each,
             .threads = block_threads(kStep, spread, threads),

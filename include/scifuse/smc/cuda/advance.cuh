@@ -83,10 +83,10 @@ struct Noise {
 // A block's dynamic shared memory, and the `count` particles from `first` that it holds.
 // With `Ahead`, advance() takes each particle's first normals from draw_ahead(). A warp that owns
 // chunks owns `Chunks` of them.
-template <class M, int Spread = 1, bool Ahead = false, int Chunks = 1>
+template <class M, int Spread = 1, bool Ahead = false, int Chunks = 1, int Lanes = M::kLanes>
 struct Block {
   using Real = typename M::Real;
-  using Index = Pack<int, M::kLanes>;
+  using Index = Pack<int, Lanes>;
   using States = SharedRows<Real, larger(M::kWidth, 1)>;
   static constexpr bool kInShared = M::kWidth > 0;
   static constexpr int kShare = Chunks * kChunk / Spread;  // rows that a warp runs the model on
@@ -108,9 +108,7 @@ struct Block {
   __device__ Block(const typename M::Params& params, Holding holding, int workers)
       : workers(workers), warps(workers / (32 * Spread)) {
     extern __shared__ __align__(16) unsigned char start[];
-    // Otherwise the compiler derives this address anew, from a special register, at each use.
-    auto* const memory =
-        static_cast<unsigned char*>(__cvta_shared_to_generic(uniform(shared_address(start))));
+    unsigned char* const memory = uniform_shared(start);
     const SharedLayout at({shape_of<M>(), M::scratch_size(params)}, holding,
                           Chunks * workers / Spread, Ahead);
     scratch = reinterpret_cast<Real*>(memory);
@@ -155,32 +153,25 @@ struct Block {
     }
   }
 
-  // The warp prepares every stride-th part. A barrier must follow.
-  __device__ void prepare(const typename M::Params& params, const BatchShape& batch,
-                          const Occasion& occasion, int first_part, int stride) const {
-    prepare_all<M, WarpTeam>(params, batch, occasion, scratch, first_part, stride);
-  }
-
   // Moves the states load(rows) on to those rows of `to`, and leaves prior(row) plus each one's
   // log-likelihood in `log_weights`.
   template <class Load, class To, class Prior>
   __device__ void advance(const M& model, int round, bool predict, const Stream& stream,
                           const Rows<Real>* given, Load load, const To& to, Prior prior) const {
-    constexpr int kLanes = M::kLanes;
     const int limit = (warp + 1) * kShare, end = smaller(limit, count);
     SCIFUSE_NO_UNROLL
-    for (int start = warp * kShare; start < end; start += 32 * kLanes) {
+    for (int start = warp * kShare; start < end; start += 32 * Lanes) {
       const Index row = Index::from([&](int k) { return start + 32 * k + lane_index(); });
       // In global memory there is no spare row to write, so those lanes do the last one's work.
       const Index own = Index::from(
           [&](int k) { return kInShared ? row.lane[k] : smaller(row.lane[k], count - 1); });
-      const Noise<Real, kLanes, kInShared, Ahead> noise{
+      const Noise<Real, Lanes, kInShared, Ahead> noise{
           stream, given, Index::from([&](int k) { return first + own.lane[k]; }), first + count - 1,
           normals + round * warps * kChunk + row.lane[0]};
       const auto state = load(own);
-      Pack<Real, kLanes> log_likelihood;
+      Pack<Real, Lanes> log_likelihood;
       if constexpr (kInShared) {
-        RegisterState<Pack<Real, kLanes>, M::kWidth> next;
+        RegisterState<Pack<Real, Lanes>, M::kWidth> next;
         log_likelihood = smc::advance(model, predict, M::kWidth, state, next, noise);
         static_cast<void>(state[0]);  // a model that ignores a lazy state has yet to await it
         to.store(row, next);
@@ -189,7 +180,7 @@ struct Block {
         log_likelihood = smc::advance(model, predict, to.width, state, next, noise);
       }
       SCIFUSE_UNROLL
-      for (int k = 0; k < kLanes; ++k)
+      for (int k = 0; k < Lanes; ++k)
         log_weights[row.lane[k]] = prior(row.lane[k]) + log_likelihood.lane[k];
     }
     if (end < limit) {
@@ -218,7 +209,7 @@ struct Block {
       return states.stage(filter.data + int64_t{first} * M::kWidth, warp * kShare, kShare);
     SCIFUSE_NO_UNROLL
     for (int start = warp * kShare; start < smaller((warp + 1) * kShare, count);
-         start += 32 * M::kLanes) {
+         start += 32 * Lanes) {
       const auto row = Index::from([&](int k) { return start + 32 * k + lane_index(); });
       states.store(row, gather(filter, row, [&](int own) { return particle(own); }));
     }

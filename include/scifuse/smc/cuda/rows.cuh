@@ -133,7 +133,7 @@ struct SharedRows {
       Vector<Real, kVector> piece;
       SCIFUSE_UNROLL
       for (int e = 0; e < kVector; ++e) piece.element[e] = values.element[d + e];
-      *reinterpret_cast<Vector<Real, kVector>*>(at(row, first + d)) = piece;
+      store_shared(at(row, first + d), piece);
     }
   }
 

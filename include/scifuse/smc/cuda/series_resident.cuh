@@ -44,8 +44,7 @@ class ResidentSeries {
         params_(params),
         item_(item),
         shared_(shared),
-        block_(params, kInPlace ? kResidentInPlace : kResidentSeries,
-               threads_before_clerk() / (kAhead ? 2 : 1)) {
+        block_(params, kHolding, threads_before_clerk() / (kAhead ? 2 : 1)) {
     block_.take_tile(io, Cluster::rank());
   }
 
@@ -74,6 +73,8 @@ class ResidentSeries {
   static constexpr int kMoved = 32 / sizeof(Real);
   using Tile = Block<M, kSpreads ? Spread : 1, kAhead>;
   using Mark = typename MarkOf<kInPlace>::Type;
+  static constexpr Holding kHolding = kInPlace ? kResidentInPlace : kResidentSeries;
+  static_assert(sizeof(Mark) == kHolding.mark_bytes);
 
   __device__ Mark* marks() const { return reinterpret_cast<Mark*>(block_.marks); }
   __device__ int tile() const { return static_cast<unsigned>(block_.first) / kTile; }

@@ -257,7 +257,8 @@ class TiledSeries {
         shared_.offset = io_.resampling.offset(io_.batch, item_, stream_);
       if constexpr (kInShared) {
         if (!last)
-          block_.prepare(params_, io_.batch, next, warp_count() - 1 - block_.warp, warp_count());
+          prepare_all<M, WarpTeam>(params_, io_.batch, next, scratch(),
+                                   warp_count() - 1 - block_.warp, warp_count());
       }
     });
 

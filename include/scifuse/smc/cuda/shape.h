@@ -10,8 +10,10 @@ inline constexpr int kTileWarps = kTile / kChunk;
 inline constexpr int kTileThreads = kTile / kItems;
 // The most tiles of a filter that the resident path takes: Hopper's largest cluster.
 inline constexpr int kMaxClusterTiles = 16;
+
 // The static shared memory of every kernel but the compact one is less than this.
 inline constexpr int kStaticSharedBytes = 5 * 1024;
+inline constexpr int kStepStaticBytes = 2304;  // and a step's is at most this
 inline constexpr int kPlacingThreads = 512;
 inline constexpr int kMostPreparingThreads = 1024;
 
@@ -44,6 +46,11 @@ struct ModelShape {
   SCIFUSE_INLINE constexpr bool updates_in_place(int spread) const {
     return spread == 1 && bytes() > 16 && bytes() <= 64 && !heavy;
   }
+
+  // A step's blocks of these fit three to a multiprocessor, if each has one tile and one scratch.
+  SCIFUSE_INLINE constexpr bool steps_in_threes(int spread) const {
+    return spread == 1 && width == 16 && real_bytes == 4 && !heavy;
+  }
 };
 
 template <class M>
@@ -66,9 +73,9 @@ struct Holding {
   int blocks;  // for the smallest states: more hide each other's waits, but have fewer registers
 };
 
-// The step resamples twice a tile of slots at a time, so that an average tile needs one round.
-inline constexpr int kStepMarks = 2;
-inline constexpr Holding kStep{4 * kStepMarks, 1, 2, 32, 5};
+// The step's marks take the place of its log-weights.
+inline constexpr Holding kStep{0, 1, 2, 32, 5};
+inline constexpr Holding kStepOfOneTile{0, 1, 1, 32, 5};
 inline constexpr Holding kResidentSeries{4, 2, 2, 32, 5};
 inline constexpr Holding kResidentInPlace{2, 1, 2, 32, 5};
 inline constexpr Holding kTiledSeries{4, 1, 1, 0, 4};
@@ -86,7 +93,7 @@ SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(const ModelShape& model, 
                                                        int spread) {
   const int bytes = model.bytes();
   if (spread > 1) return bytes > 64 || holding.states > 1 || spread > 2 ? 1 : 2;
-  if (bytes > 32) return 2;
+  if (bytes > 32) return holding.extra_threads > 0 && model.steps_in_threes(spread) ? 3 : 2;
   // A float32 product's sums and split operands need more than 128 registers.
   if (bytes == 0)
     return model.slabs > 1 && model.real_bytes == 4 && holding.extra_threads > 0 ? 2 : 3;

@@ -5,8 +5,8 @@
 // leave one block with all the work, so a tile's own block stops at the end of the span after the
 // one it starts in, and each span's helper covers what reaches it from further back.
 //
-// A block takes one tile after another. Its clerk stays a tile ahead: it finds the next, fetches it
-// to the L2 cache, and prepares what has changed in the second of two scratches.
+// A block takes one tile after another. Its clerk stays a tile ahead: it finds the next, and
+// prepares what has changed in the second of two scratches.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -43,7 +43,7 @@ class Step {
         work_(work),
         pass_(pass),
         shared_(shared),
-        block_(params, kStep, threads_before_clerk()) {}
+        block_(params, kInThrees ? kStepOfOneTile : kStep, threads_before_clerk()) {}
 
   __device__ void run() {
     const int workers = block_.workers / 32;
@@ -63,30 +63,41 @@ class Step {
     stream_.filter = uniform(stream_.filter - first.stream);
     await_inputs();
     if (clerk) {
-      prefetch(first, !kStages);
+      prefetch(first);
     } else {
       load(first);
     }
     // The clerk takes the first part alone, and the last workers take the rest.
     if constexpr (kInShared) {
-      block_.prepare(params_, io_.batch, {item(first), 0, true}, workers - block_.warp,
-                     clerk ? 1 << 20 : workers);
+      prepare_all<M, WarpTeam>(params_, io_.batch, {item(first), 0, true}, block_.scratch,
+                               workers - block_.warp, clerk ? 1 << 20 : workers);
     }
     __syncthreads();
     if (in_cluster()) Cluster::wait();
     if (clerk) return serve();
     for (int turn = 0;;) {
       work(turn);
-      if (kAhead || !take(task(++turn))) return;
+      if (kAhead || kInThrees) return;
+      turn = static_cast<int>(uniform(turn + 1));
+      if (!take(task(turn))) return;
       sync_workers(block_.workers);
       load(task(turn));
     }
   }
 
  private:
-  static constexpr bool kInShared = Block<M>::kInShared, kAhead = shape_of<M>().draws_ahead(Spread);
+  static constexpr bool kInShared = Block<M>::kInShared, kAhead = shape_of<M>().draws_ahead(Spread),
+                        kInThrees = shape_of<M>().steps_in_threes(Spread);
   // Wide states come straight from global memory, since warps would queue to stage so many bytes.
   static constexpr bool kStages = shape_of<M>().narrow();
+  // Others arrive in time for their use, and fetching them earlier only crowds the L2 cache.
+  static constexpr bool kPrefetches = !kInShared || shape_of<M>().bytes() > 64;
+  // Those blocks have registers for the built-in model to share its matrices between two lanes.
+  static constexpr int kLanes = kInThrees && !DrawsFreely<M> ? 2 : M::kLanes;
+  // Tiles of slots that are resampled at a time, so that an average tile needs one round.
+  static constexpr int kWindow = 2;
+  using Mark = unsigned short;
+  static_assert(kWindow * sizeof(Mark) <= sizeof(Real));
 
   __device__ bool in_cluster() const { return pass_ == StepPass::whole && io_.num_tiles > 1; }
   __device__ bool weighs_prior() const {
@@ -114,7 +125,7 @@ class Step {
 
   __device__ void load(const Task& own) const {
     if constexpr (kStages) block_.stage(Rows<Real>::from(own.particles, io_.particles, io_));
-    if (block_.owns_chunk()) fetch_prior(own.log_weights);
+    fetch_prior(own.log_weights);
   }
 
   __device__ void work(int turn) const {
@@ -147,29 +158,34 @@ class Step {
     }
   }
 
-  // The given log-weights wait where the marks will be.
-  __device__ Real* priors() const { return reinterpret_cast<Real*>(block_.marks); }
-  static_assert(sizeof(Real) <= kStep.mark_bytes);
+  // They take the place of the log-weights, once those are in registers.
+  __device__ Mark* marks() const { return reinterpret_cast<Mark*>(block_.log_weights); }
 
+  // Starts to load the warp's share of the given log-weights.
   __device__ void fetch_prior(const Real* given) const {
+    constexpr int kVector = 16 / sizeof(Real), kShare = decltype(block_)::kShare;
     const int64_t stride = io_.log_weights.stride[0];
-    if (stride != 1 || block_.count < chunk_start() + kChunk || !is_aligned(given, 16)) {
-      own_items(priors()) = load_log_weights(given, stride, block_.count);
+    const int first = block_.warp * kShare, end = min(first + kShare, block_.count);
+    if (kShare >= 32 * kVector && stride == 1 && end == first + kShare && is_aligned(given, 16)) {
+      const int own = first + lane_index() * kVector;
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kShare; k += 32 * kVector)
+        copy_async<16>(block_.log_weights + own + k, given + own + k);
       return;
     }
-    constexpr int kVector = 16 / sizeof(Real);
-    const int own = chunk_start() + lane_index() * kVector;
-    SCIFUSE_UNROLL
-    for (int k = 0; k < kChunk; k += 32 * kVector)
-      copy_async<16>(priors() + own + k, given + own + k);
+    SCIFUSE_NO_UNROLL
+    for (int row = first + lane_index(); row < end; row += 32)
+      copy_async<sizeof(Real)>(block_.log_weights + row, given + row * stride);
   }
 
-  // Leaves the log-likelihoods alone in the block's log-weights.
   __device__ void predict(int turn) const {
     const Task& own = task(turn);
     const Stream stream{stream_.key, stream_.time, stream_.filter + own.stream};
     const auto normals = Rows<Real>::from(own.normals, io_.normals, io_);
-    const auto nothing = [](int) { return Real(-0.0); };
+    const auto prior = [&](int row) {
+      if constexpr (!kStages) WarpTeam::await();  // or the states have been awaited
+      return block_.log_weights[row];
+    };
     const M model(params_, scratch(turn));
     const auto from = Rows<Real>::from(own.particles, io_.particles, io_);
     const auto load = [&](const auto& row) {
@@ -183,35 +199,39 @@ class Step {
       }
     };
     if constexpr (kInShared) {
-      block_.advance(model, 0, io_.predicts(stream), stream, &normals, load, block_.states,
-                     nothing);
+      const auto advance = [&](const Rows<Real>* given) __attribute__((always_inline)) {
+        block_.advance(model, 0, io_.predicts(stream), stream, given, load, block_.states, prior);
+      };
+      // Twice, so that neither loop branches on where its noise comes from.
+      if (!DrawsFreely<M> && normals.data) return advance(&normals);
+      advance(nullptr);
     } else {
       const int D = io_.state_size;
       Real* const to = pass_ == StepPass::weighted ? io_.out_particles + own.first_slot * D
                                                    : work_.states_at(own.place);
       block_.advance(model, 0, io_.predicts(stream), stream, &normals, load,
-                     Rows<Real>::dense(to + int64_t{block_.first} * D, D), nothing);
+                     Rows<Real>::dense(to + int64_t{block_.first} * D, D), prior);
     }
   }
 
   __device__ Cumulative weigh(int turn) const {
     const int round = turn & 1, D = io_.state_size;
-    WarpTeam::await();
-    const auto prior = own_items(priors());
-    auto log_weights = own_items(block_.log_weights);
-    SCIFUSE_UNROLL
-    for (int k = 0; k < kItems; ++k) log_weights.element[k] += prior.element[k];
+
     if (pass_ == StepPass::weighted) {
       const int64_t first = task(turn).first_slot;
-      own_items(block_.log_weights) = log_weights;
-      __syncwarp();
+
       if constexpr (kInShared) block_.write_states(io_.out_particles + first * D, D);
       block_.write_log_weights(io_.out_log_weights + first);
       shared_.desk.stand_by(round, block_.workers);
       return {};
     }
     TileReduction<Real>& before = shared_.prior[round];
-    if (weighs_prior()) before.offer_peak(prior);
+    const auto log_weights = own_items(block_.log_weights);
+    Vector<Real, kItems> prior{};
+    if (weighs_prior()) {
+      prior = load_log_weights(task(turn).log_weights, io_.log_weights.stride[0], block_.count);
+      before.offer_peak(prior);
+    }
     return shared_.desk.weigh(round, block_.workers, log_weights, false,
                               [&](const TileScale<Real>&) {
                                 clear_marks();
@@ -221,7 +241,7 @@ class Step {
 
   __device__ void clear_marks() const {
     SCIFUSE_UNROLL
-    for (int k = 0; k < kStepMarks; ++k) own_items(block_.marks + k * block_.warps * kChunk) = {};
+    for (int k = 0; k < kWindow; ++k) own_items(marks() + k * block_.warps * kChunk) = {};
   }
 
   __device__ void write_failure(const Task& own) const {
@@ -233,11 +253,11 @@ class Step {
 
   __device__ void write_offspring(const Task& own, const TileSlots& slots, int begin, int end,
                                   const Cumulative& cumulative) const {
-    const int round = block_.workers * kItems, window = kStepMarks * block_.warps * kChunk,
+    const int round = block_.workers * kItems, window = kWindow * block_.warps * kChunk,
               D = io_.state_size;
     for (int base = begin & -kChunk;;) {
       const int low = max(begin, base), high = min(end, base + window);
-      int* const marks = block_.marks;
+      Mark* const marks = this->marks();
       if (block_.owns_chunk())
         mark_offspring(marks_from(marks, base), low, high, slots, cumulative,
                        BlockTeam::rank() * kItems);
@@ -314,14 +334,14 @@ class Step {
     __syncwarp();
   }
 
-  __device__ void prefetch(const Task& own, bool states) const {
+  __device__ void prefetch(const Task& own) const {
     const int D = io_.state_size, count = io_.tile_size(own.tile);
     const auto rows = [&](int64_t filter, const Strided& array) {
       if (!array.data || array.stride[0] != D || (D > 1 && array.stride[1] != 1)) return;
       prefetch_range(Rows<Real>::from(filter, array, io_).at(own.tile * kTile, 0),
                      count * D * sizeof(Real));
     };
-    if (states) rows(own.particles, io_.particles);
+    if (kPrefetches) rows(own.particles, io_.particles);
     rows(own.normals, io_.normals);
   }
 
@@ -346,7 +366,7 @@ class Step {
 
       desk.await_sums(round);
       // Any earlier, and it would be pushed out of the cache again.
-      if (more) prefetch(task(turn + 1), true);
+      if (more) prefetch(task(turn + 1));
       const WeightSum prior = weighs_prior() ? shared_.prior[round].sum() : WeightSum{};
       if (pass_ == StepPass::sums && lane_index() == 0) {
         weights(own).sums[own.tile] = desk.reduction[round].sum();
@@ -397,7 +417,7 @@ class Step {
   const Workspace<Real>& work_;
   StepPass pass_;
   Shared& shared_;
-  Block<M, Spread, kAhead> block_;
+  Block<M, Spread, kAhead, 1, kLanes> block_;
   Stream stream_;
   unsigned next_ = Cluster::index();  // the clerk's place in the list of tasks
 };
@@ -421,7 +441,8 @@ __global__ void __launch_bounds__(block_threads(kStep, Spread),
          const __grid_constant__ typename M::Params params,
          const __grid_constant__ Workspace<typename M::Real> work, const StepPass pass) {
   __shared__ typename Step<M, Spread>::Shared shared;
-  Step<M, Spread>(io, params, work, pass, shared).run();
+  static_assert(sizeof shared <= kStepStaticBytes);
+  Step<M, Spread>(io, params, work, pass, *uniform_shared(&shared)).run();
 }
 
 }  // namespace scifuse::smc::cuda

@@ -25,6 +25,12 @@ __device__ inline double warp_max(double x) {
 // registers.
 __device__ inline uint32_t uniform(uint32_t x) { return __reduce_or_sync(kFullWarp, x); }
 
+// Otherwise the compiler derives the address anew at each use, or spills it.
+template <class T>
+__device__ T* uniform_shared(T* shared) {
+  return static_cast<T*>(__cvta_shared_to_generic(uniform(shared_address(shared))));
+}
+
 __device__ inline double from_lane(double x, int lane) { return __shfl_sync(kFullWarp, x, lane); }
 __device__ inline Limbs from_lane(const Limbs& x, int lane) {
   return {from_lane(x.high, lane), from_lane(x.low, lane)};

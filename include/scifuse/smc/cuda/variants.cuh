@@ -25,9 +25,9 @@ const void* step_kernel_of(KernelKind kind, int spread) {
   } else {
     if constexpr (shape_of<M>().narrow()) {
       if (kind == KernelKind::step_packed) return address_of(step_packed<M>);
-      if constexpr (!M::kHeavy) {
-        if (spread == 1) return address_of(step<M, 1>);
-      }
+    }
+    if constexpr ((shape_of<M>().narrow() && !M::kHeavy) || shape_of<M>().steps_in_threes(1)) {
+      if (spread == 1) return address_of(step<M, 1>);
     }
     return address_of(step<M, kSpreadOf<M>>);
   }
