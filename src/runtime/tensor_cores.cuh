@@ -46,7 +46,8 @@ struct Operand<T, 8> {
   __device__ explicit Operand(const Vector<T, 8>& x) { memcpy(word, &x, sizeof word); }
 };
 
-// float32 is the sum of two TF32 numbers. The instruction completes the second one's rounding.
+// float32 is the sum of two TF32 numbers. The second has at most one bit too many, so the
+// instruction's truncation loses no more than rounding would. It also carries a NaN.
 template <int N>
 struct Operand<float, N> {
   float high[N], low[N];
@@ -56,8 +57,7 @@ struct Operand<float, N> {
     SCIFUSE_UNROLL
     for (int k = 0; k < N; ++k) {
       high[k] = nearest_tf32(x.element[k]);
-      // The card's NaN is the largest int, which rounding would carry over into a zero.
-      low[k] = __int_as_float(min(__float_as_int(x.element[k] - high[k]), 0x7fffefff) + 0x1000);
+      low[k] = x.element[k] - high[k];
     }
   }
 };

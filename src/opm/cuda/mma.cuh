@@ -37,13 +37,14 @@ __device__ void store_vector(void* array, int64_t index, const Vector<T, N>& val
   *reinterpret_cast<Vector<T, N>*>(static_cast<T*>(array) + index) = value;
 }
 
-// To global memory. Left to itself, the compiler may split 16-bit elements into stores of their
-// own.
+// To global memory. Left to itself, the compiler may split it into a store for each element.
 template <class T>
-  requires(sizeof(T) == 2)
 __device__ void store_vector(void* array, int64_t index, const Eight<T>& value) {
-  __stwb(reinterpret_cast<uint4*>(static_cast<T*>(array) + index),
-         reinterpret_cast<const uint4&>(value));
+  SCIFUSE_UNROLL
+  for (int k = 0; k < int{sizeof(T)} / 2; ++k) {
+    __stwb(reinterpret_cast<uint4*>(static_cast<T*>(array) + index) + k,
+           reinterpret_cast<const uint4*>(&value)[k]);
+  }
 }
 
 // An Eight as words, or the compiler would give each 16-bit element a register of its own.

@@ -40,11 +40,11 @@ __global__ void __maxnreg__(sizeof(T) == 2 ? 80 : 96)
   };
 
   // The kernel before this one has waited for whatever wrote the weights.
-  Eight<T> weights[2];
+  Operand<T> weights[2];
   SCIFUSE_UNROLL
   for (int tile = 0; tile < 2; ++tile) {
     const int row = (first_channel + team) * kHidden + 16 * m + interleaved_column<2>(tile, g);
-    weights[tile] = load_vector<T>(p.weights.out_weight, row * kHidden + 8 * t);
+    weights[tile] = Operand<T>(load_vector<T>(p.weights.out_weight, row * kHidden + 8 * t));
   }
   // What the thread writes in the end: two channels of one pair.
   const int own_row = static_cast<int>(threadIdx.x / 16),
@@ -85,8 +85,7 @@ __global__ void __maxnreg__(sizeof(T) == 2 ? 80 : 96)
       const Operand<T> top(cells[k]), bottom(cells[k + 1]);
       float folded[2][4] = {};
       SCIFUSE_UNROLL
-      for (int tile = 0; tile < 2; ++tile)
-        mma(folded[tile], top, bottom, Operand<T>(weights[tile]));
+      for (int tile = 0; tile < 2; ++tile) mma(folded[tile], top, bottom, weights[tile]);
       SCIFUSE_UNROLL
       for (int half = 0; half < 2; ++half)
         store_vector(shared.folded[8 * (k + half) + g], team * kHidden + 16 * m + 4 * t,
