@@ -11,6 +11,7 @@ from opm_reference import exact, relative_error
 from scifuse import smc
 from scifuse.bench import plain_torch
 from scifuse.nn import OuterProductMean, ParticleFilterStep
+from scifuse.smc import _torch_stream
 from smc_reference import assert_same_bits, problem
 
 
@@ -53,6 +54,27 @@ def test_filter_follows_torchs_random_stream(smc_device, count, size):
         # The plain float32 running sum puts a few slots on a neighbour.
         assert ((particles - expected).abs().amax(-1) < 1e-5).float().mean() > 0.995
         torch.testing.assert_close(log_weights, expected_log_weights)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (3, 777, 5), (300, 3, 2), (2, 3, 100, 4), (700, 1024, 4), (1, 300_001, 3)]
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_filter_draws_the_bits_that_torch_would(device, shape, transposed):
+    module = ParticleFilterStep(shape[-1], 2, shape[-2]).to(device)
+    x = torch.randn(shape, device=device)
+    x = x.mT.contiguous().mT if transposed else x
+    log_w, y = x[..., 0].clone(), torch.randn(*shape[:-2], 2, device=device)
+
+    def twice(particles):
+        torch.manual_seed(2**63 + 5)
+        results = [module(particles, log_w, y)[0].detach() for _ in range(2)]
+        return *results, torch.rand(3, device=device)
+
+    # A call that autograd records always asks torch for its draws.
+    assert_same_bits(twice(x), twice(x.detach().requires_grad_()))
+    if x.is_cuda:
+        assert _torch_stream.stream_of(x.device) is not None
 
 
 def test_filter_takes_tensors_as_noise_and_broadcasts(device):

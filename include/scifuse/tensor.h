@@ -35,7 +35,9 @@ struct Shape {
   std::array<int64_t, kMaxRank> size{};
 
   Shape() = default;
-  Shape(std::initializer_list<int64_t> sizes) { *this = followed_by(sizes); }
+  Shape(std::initializer_list<int64_t> sizes) {
+    for (const int64_t n : sizes) size.at(rank++) = n;
+  }
 
   int64_t from_end(int axis) const { return size[rank - axis]; }
 

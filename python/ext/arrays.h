@@ -80,6 +80,7 @@ class Host {
 
   const DeviceProperties& properties() const { return properties_; }
   static std::optional<smc::Path> smc_path() { return preferences().smc; }
+  void* stream() const { return stream_; }
   bool rehearses() const { return rehearses_; }
   bool knows_device() const { return knows_device_; }
 

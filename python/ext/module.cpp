@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "program.h"
+#include "torch_stream.h"
 #include "xla.h"
 
 NB_MODULE(_core, module) {
@@ -51,4 +52,5 @@ NB_MODULE(_core, module) {
   python::bind_opm(module);
   python::bind_program(module);
   python::bind_smc(module);
+  python::bind_torch_stream(module);
 }

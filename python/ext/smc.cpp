@@ -9,6 +9,7 @@
 #include "pacing.h"
 #include "program.h"
 #include "runtime/checks.h"
+#include "torch_stream.h"
 #include "xla.h"
 
 namespace scifuse::python {
@@ -18,6 +19,12 @@ Program* program_in(nb::handle value) {
   return nb::isinstance<Program>(value) ? &nb::cast<Program&>(value) : nullptr;
 }
 Program* program_in(const xla::Value& value) { return value.program(); }
+
+const TorchStream* torch_stream_in(nb::handle value) {
+  return !value.is_none() && nb::isinstance<TorchStream>(value) ? &nb::cast<TorchStream&>(value)
+                                                                : nullptr;
+}
+const TorchStream* torch_stream_in(const xla::Value&) { return nullptr; }
 
 // Compiling for the CPU can fail, which is better said before XLA runs the call.
 void compile_ahead(const Host& host, const smc::ModelArgs& model, const smc::Plan& plan) {
@@ -56,12 +63,14 @@ smc::RandomStream random_of(typename Caller::Viewer& view, Value key_array, cons
 }
 
 // data: particles, log_weights, observation, inputs. draws: normals, uniform, the key's array.
-// options: process_noise, obs_noise, predict, whether the likelihood is wanted.
+// options: process_noise, obs_noise, predict, whether the likelihood is wanted. The normals may be
+// a TorchStream; if that cannot draw them, nothing is done and every result is None.
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
 auto step(const Tuple& adapter, const Tuple& data, const Tuple& arrays, const Tuple& draws,
           const Tuple& random, const Tuple& options, bool want_ancestors) {
   using Output = typename Caller::Host::Output;
   typename Caller::Viewer view;
+  const TorchStream* const torch_stream = torch_stream_in(Caller::item(draws, 0));
   smc::StepArgs args{
       .model = model_of<Caller>(view, arrays),
       .particles = view("particles", Caller::item(data, 0)),
@@ -69,7 +78,7 @@ auto step(const Tuple& adapter, const Tuple& data, const Tuple& arrays, const Tu
       .observation = view("observation", Caller::item(data, 2)),
       .inputs = view.optional("inputs", Caller::item(data, 3)),
       .random = random_of<Caller>(view, Caller::item(draws, 2), random),
-      .normals = view.optional("normals", Caller::item(draws, 0)),
+      .normals = torch_stream ? std::nullopt : view.optional("normals", Caller::item(draws, 0)),
       .uniform = view.optional("uniform", Caller::item(draws, 1)),
       .predict = Caller::template as<bool>(Caller::item(options, 2)),
   };
@@ -80,7 +89,12 @@ auto step(const Tuple& adapter, const Tuple& data, const Tuple& arrays, const Tu
   const bool want_likelihood = Caller::template as<bool>(Caller::item(options, 3));
   const typename Caller::Host host(adapter, Caller::item(data, 0), args.particles.device);
   const smc::Plan plan = smc::plan(args, host.properties(), host.smc_path());
-  if constexpr (kFromPython<Caller>) compile_ahead(host, args.model, plan);
+  nb::object drawn;
+  if constexpr (kFromPython<Caller>) {
+    compile_ahead(host, args.model, plan);
+    if (torch_stream) drawn = torch_stream->draw(host, plan, args);
+    if (torch_stream && !drawn.is_valid()) return Caller::tuple(drawn, drawn, drawn, drawn);
+  }
 
   const Shape slots = plan.batch.followed_by({plan.num_particles});
   const Output states =

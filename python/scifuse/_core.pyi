@@ -33,6 +33,9 @@ class KernelKind(enum.Enum):
 MAX_COMPONENTS: int
 MAX_ENTRIES: int
 
+class TorchStream:
+    def __init__(self, generator: Any, threads: int, /) -> None: ...
+
 class Program:
     ranks: list[int]
     def __init__(

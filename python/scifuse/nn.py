@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from scifuse import _core
 from scifuse.opm._options import KEEP_BYTES, allows_int8
 from scifuse.opm._torch import outer_product_mean
-from scifuse.smc import _operators
+from scifuse.smc import _operators, _torch_stream
 from scifuse.smc._inputs import split_key
 from scifuse.smc._torch import agree, as_tensors
 
@@ -53,21 +53,18 @@ class ParticleFilterStep(nn.Module):
         given = (particles, log_weights, observation, A, C)
         if not agree(given, A.dtype):
             particles, log_weights, observation, A, C = as_tensors(_STEP_INPUTS, given, A)
-        Q, process_noise = _noise(self.process_noise, A)
-        R, obs_noise = _noise(self.obs_noise, C)
-        draws: tuple[Any, ...]
+        Q = R = None
+        process_noise, obs_noise = self.process_noise, self.obs_noise
+        if not type(process_noise) is type(obs_noise) is float:
+            (Q, process_noise), (R, obs_noise) = _noise(process_noise, A), _noise(obs_noise, C)
+        data, arrays = (particles, log_weights, observation, None), (A, C, Q, R, None, None, None)
+        options = (process_noise, obs_noise, True, False)
         if key is None:
-            draws, key = (*_torch_draws(particles, log_weights, observation), None), 0
+            outputs = _torch_stream.step(data, arrays, options)
         else:
             key_array, key = split_key(key)
             draws = (None, None, key_array)
-        outputs = _operators.step(
-            (particles, log_weights, observation, None),
-            (A, C, Q, R, None, None, None),
-            draws,
-            (key, 0, 0, False),
-            (process_noise, obs_noise, True, False),
-        )
+            outputs = _operators.step(data, arrays, draws, (key, 0, 0, False), options)
         return outputs[0], outputs[1]
 
     def extra_repr(self) -> str:
@@ -81,26 +78,9 @@ def _own(module: nn.Module, name: str, store: dict[str, Any]) -> Any:
 
 def _noise(deviation: Any, matrix: Tensor) -> tuple[Tensor | None, float]:
     """A covariance for the rows of `matrix`, or else one standard deviation for them all."""
-    if type(deviation) is float or not isinstance(deviation, Tensor):
+    if not isinstance(deviation, Tensor):
         return None, float(deviation)
     return torch.diag(deviation.to(matrix).square().expand(matrix.shape[-2])), 1.0
-
-
-def _torch_draws(
-    particles: Tensor, log_weights: Tensor, observation: Tensor
-) -> tuple[Tensor, Tensor]:
-    """What `randn_like` and `rand` give for the whole batch. In place they take less time."""
-    # Slicing a `torch.Size` takes several times as long as slicing a tuple.
-    shape, weights, observed = (*particles.shape,), (*log_weights.shape,), (*observation.shape,)
-    batch = shape[:-2]
-    if weights[:-1] != batch or observed[:-1] != batch:
-        try:
-            batch = torch.broadcast_shapes(batch, weights[:-1], observed[:-1])
-            particles = particles.expand(*batch, *shape[-2:])
-        except RuntimeError:
-            pass  # the core names the argument
-    normals = torch.empty_like(particles).normal_()
-    return normals, particles.new_empty(batch, dtype=torch.get_default_dtype()).uniform_()
 
 
 class OuterProductMean(nn.Module):

@@ -27,14 +27,9 @@ void check_rank(Named given, int own_rank, std::string_view axes) {
   fail<ValueError>(given.name, " has shape ", given.tensor.shape, "; expected ", axes);
 }
 
-bool ends_in(const Shape& shape, const Shape& own) {
-  return shape.rank >= own.rank && std::equal(own.size.begin(), own.size.begin() + own.rank,
-                                              shape.size.begin() + shape.rank - own.rank);
-}
-
 void check_own_shape(Named given, const Shape& own, std::string_view axes) {
   const Shape& shape = given.tensor.shape;
-  if (ends_in(shape, own)) return;
+  if (ends_in(shape, std::span(own.size).first(own.rank))) return;
   fail<ValueError>(given.name, " has shape ", shape, "; expected ", axes, ", ending in ", own);
 }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <sstream>
 #include <string_view>
+#include <utility>
 
 #include "scifuse/runtime.h"
 
@@ -36,7 +38,11 @@ struct Named {
   const Tensor& tensor;
 };
 
-bool ends_in(const Shape& shape, const Shape& own);
+inline bool ends_in(const Shape& shape, std::span<const int64_t> own) {
+  return std::cmp_greater_equal(shape.rank, own.size()) &&
+         std::ranges::equal(own, std::span(shape.size).first(shape.rank).last(own.size()),
+                            std::equal_to{});
+}
 
 // `axes` describes the shape to the user, as in "[..., P, D]".
 void check_rank(Named given, int own_rank, std::string_view axes);

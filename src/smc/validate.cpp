@@ -64,13 +64,13 @@ int64_t length_of(const Inputs& inputs, Input input) {
 }
 
 // `axes` names the own axes but for time, and `because` what set their sizes.
-void check_axes(const Inputs& inputs, Input input, const Shape& own, const char* axes,
-                const char* because) {
+void check_axes(const Inputs& inputs, Input input, std::initializer_list<int64_t> own,
+                const char* axes, const char* because) {
   if (!inputs.has(input)) return;
   const Shape& shape = inputs[input].shape;
   if (shape.rank >= inputs.array[input].own_rank && ends_in(shape, own)) return;
   fail<ValueError>(inputs.array[input].name, " has shape ", shape, "; expected [..., ",
-                   inputs.timed[input] ? "T, " : "", axes, "], ending in ", own, because);
+                   inputs.timed[input] ? "T, " : "", axes, "], ending in ", Shape(own), because);
 }
 
 void check_input_rows(const Inputs& inputs, int64_t length) {

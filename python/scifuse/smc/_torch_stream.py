@@ -1,0 +1,73 @@
+"""A step whose noise is `randn_like(particles)` and then `rand`, from torch's generator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scifuse import _core
+from scifuse._adapters.torch import can_skip_dispatcher, host, is_capturing
+from scifuse.smc import _operators
+
+_NO_KEY = (0, 0, 0, False)
+# For each GPU. None if this torch draws otherwise than the core does.
+_streams: dict[int, Any] = {}
+
+
+def step(data: tuple[Any, ...], arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+    particles = data[0]
+    # torch's two operators take longer to call than a small step, so the core draws the same.
+    if (
+        particles.is_cuda
+        and can_skip_dispatcher(data + arrays)
+        and torch.get_default_dtype() is torch.float32
+    ):
+        stream = _streams.get(particles.get_device()) or stream_of(particles.device)
+        if stream is not None:
+            draws = (stream, None, None)
+            outputs = _core.smc_step(host(particles), data, arrays, draws, _NO_KEY, options, False)
+            if outputs[0] is not None:
+                return outputs
+    return _operators.step(data, arrays, (*_draw(*data[:3]), None), _NO_KEY, options)
+
+
+def stream_of(device: torch.device) -> Any:
+    if device.index not in _streams and not is_capturing(device):
+        sizes = torch.cuda.get_device_properties(device)
+        threads = sizes.multi_processor_count * sizes.max_threads_per_multi_processor
+        stream = _core.TorchStream(torch.cuda.default_generators[device.index], threads)
+        _streams[device.index] = stream if _draws_alike(device, threads) else None
+    return _streams.get(device.index)
+
+
+def _draws_alike(device: torch.device, threads: int) -> bool:
+    """torch does not promise how its threads share the values, or which counters they take."""
+    like: dict[str, Any] = {"device": device, "dtype": torch.float32}
+    filters, count = threads // 768, 1024  # more than four values for each thread
+    x = torch.zeros((filters, count, 4), **like)
+    data, eye = (x, x[..., 0], x[:, 0], None), torch.eye(4, **like)
+    ours, theirs = (torch.Generator(device).manual_seed(2**40 + 1) for _ in range(2))
+
+    def moved(*draws: Any) -> Any:
+        arrays, options = (eye, eye, *[None] * 5), (1.0, 4.0, True, False)
+        return _core.smc_step(host(x), data, arrays, (*draws, None), _NO_KEY, options, False)[0]
+
+    found = moved(_core.TorchStream(ours, threads), None)
+    normals = torch.randn(x.shape, generator=theirs, **like)
+    expected = moved(normals, torch.rand(filters, generator=theirs, **like))
+    return torch.equal(found, expected) and ours.get_offset() == theirs.get_offset()
+
+
+def _draw(particles: Tensor, log_weights: Tensor, observation: Tensor) -> tuple[Tensor, Tensor]:
+    """What `randn_like` and `rand` give for the whole batch. In place they take less time."""
+    # Slicing a `torch.Size` takes several times as long as slicing a tuple.
+    shape, weights, observed = (*particles.shape,), (*log_weights.shape,), (*observation.shape,)
+    batch = shape[:-2]
+    if weights[:-1] != batch or observed[:-1] != batch:
+        try:
+            batch = torch.broadcast_shapes(batch, weights[:-1], observed[:-1])
+            particles = particles.expand(*batch, *shape[-2:])
+        except RuntimeError:
+            pass  # the core names the argument
+    normals = torch.empty_like(particles).normal_()
+    return normals, particles.new_empty(batch, dtype=torch.get_default_dtype()).uniform_()
