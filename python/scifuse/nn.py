@@ -128,20 +128,22 @@ class OuterProductMean(nn.Module):
         weights: tuple[Any, ...] = ()
         for name in ("layer_norm", "proj_a", "proj_b", "out_proj"):
             layer = layers[name]
+            attributes = layer.__dict__
             # Only the parameters are used, so a wrapper's own forward would be skipped silently.
-            if type(layer).forward not in _PLAIN_FORWARDS or "forward" in layer.__dict__:
+            if type(layer).forward not in _PLAIN_FORWARDS or "forward" in attributes:
                 raise TypeError(
                     f"{name} is a {type(layer).__name__}; expected torch's own layer and forward"
                 )
             store = layer._parameters
-            if layer._forward_pre_hooks and (
-                "weight" in layer.__dict__ or "bias" in layer.__dict__
-            ):
+            if "weight" in store and "bias" in store:  # without the module's slow look-up
+                weights += (store["weight"], store["bias"])
+                continue
+            if layer._forward_pre_hooks and ("weight" in attributes or "bias" in attributes):
                 raise TypeError(
                     f"{name}'s weight is computed by a hook, which would not run; use "
                     "prune.remove, or torch.nn.utils.parametrizations"
                 )
-            weights += (_own(layer, "weight", store), _own(layer, "bias", store))
+            weights += (layer.weight, layer.bias)
         options = (
             self.convention,
             layers["layer_norm"].eps,

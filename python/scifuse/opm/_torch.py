@@ -14,6 +14,8 @@ from scifuse._adapters import torch as adapter
 from scifuse.opm import _operators
 from scifuse.opm._options import INPUTS, Options, check_keep_bytes, check_writable
 
+_FLOATING = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+
 
 # Both decide how the outer product is kept, so they are read once for both passes.
 @adapter.constant_when_compiled
@@ -27,7 +29,10 @@ def _preferred_path() -> int:
 
 
 def _are_floating(tensors: tuple[Any, ...]) -> bool:
-    return False not in [tensor is None or tensor.is_floating_point() for tensor in tensors]
+    for tensor in tensors:  # noqa: SIM110, as a generator takes twice as long
+        if tensor is not None and tensor.dtype not in _FLOATING:
+            return False
+    return True
 
 
 def _as_tensors(values: tuple[Any, ...]) -> tuple[Any, ...]:
