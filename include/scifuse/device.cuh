@@ -15,6 +15,16 @@ __device__ inline int warp_count() { return static_cast<int>(blockDim.x / 32); }
 // it need no reconvergence and what follows from it can use the warp's own registers.
 __device__ inline int uniform_warp_index() { return __shfl_sync(kFullWarp, warp_index(), 0); }
 
+// What follows from x is then computed where it is used. The compiler would otherwise compute it
+// once, perhaps before a long loop, and spill it.
+template <class T>
+__device__ T afresh(T x) {
+  auto words = bit_cast<Vector<uint32_t, sizeof(T) / 4>>(x);
+  SCIFUSE_UNROLL
+  for (uint32_t& word : words.element) asm volatile("" : "+r"(word));
+  return bit_cast<T>(words);
+}
+
 // Over each run of `lanes` lanes, a power of two. Runs padded with what is neutral give the same
 // bits.
 template <class T, class Combine>

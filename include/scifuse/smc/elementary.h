@@ -45,6 +45,9 @@ SCIFUSE_INLINE bool any_of(const M& condition) {
   return any(condition);
 }
 
+// Stops the compiler from computing both sides of the branch that it is in.
+SCIFUSE_INLINE void keep_branch() { asm volatile(""); }
+
 template <class V>
 SCIFUSE_INLINE V fma(const V& a, const V& b, const V& c) {
   return Math<V>::mul_add(a, b, c);

@@ -17,7 +17,7 @@ from scifuse.smc._evaluate import also_on_arrays
 from scifuse.smc._trace import indexing, parameters
 from scifuse.smc._trace.graph import Kind, Node, TraceError, reachable, seamless
 from scifuse.smc._trace.loops import loop
-from scifuse.smc._trace.ufuncs import call, number, unless_invalid, where
+from scifuse.smc._trace.ufuncs import call, number, seldom, unless_invalid, where
 from scifuse.smc._trace.values import Table, Value, elementwise, scalar
 
 __all__ = [
@@ -130,9 +130,14 @@ def _normal(y: Any, loc: Any, scale: Any) -> Any:
     if (log_scale := parameters.exponent_of(scale)) is not None:
         z = (y - loc) * np.exp(-log_scale)
         return call("fma", -0.5 * z, z, -_LOG_ROOT_TWO_PI - log_scale)
-    z = (y - loc) / scale if scale.node.varying else (y - loc) * (1 / scale)
-    value = call("fma", -0.5 * z, z, -_LOG_ROOT_TWO_PI - np.log(scale))
-    return where(scale == 0, _point_mass(y, loc), value)
+    peak = -_LOG_ROOT_TWO_PI - np.log(scale)
+    if scale.node.varying:
+        z = (y - loc) / scale
+        value = call("fma", -0.5 * z, z, peak)
+    else:
+        root = (y - loc) * (math.sqrt(0.5) / scale)
+        value = call("fma", -root, root, peak)
+    return where(seldom(scale == 0), _point_mass(y, loc), value)
 
 
 def _gamma(y: Any, shape: Any, scale: Any) -> Any:

@@ -35,6 +35,7 @@ __device__ void mark_offspring(Mark mark, int low, int high, const TileSlots& sl
       edge[k] = cumulative.at[k] == slots.total ? high : max(min(edge[k], high), low);
   }
 
+  particle = afresh(particle);
   SCIFUSE_UNROLL
   for (int k = 0; k < kItems; ++k) mark(edge[k], particle + k, edge[k] < edge[k + 1]);
   SCIFUSE_NO_UNROLL

@@ -4,7 +4,8 @@
 // every so many steps each prepares the model for one of the next.
 //
 // A step's barriers come after the tiles' peaks, their sums, their places, the marks, and the reads
-// of the ancestors' states, which wait in registers to replace the old ones.
+// of the ancestors' states, which wait in registers to replace the old ones. The smallest states
+// stay there until the next peaks' barrier, and so need none of their own.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -23,7 +24,7 @@ class CompactSeries {
   // The ledger and the offsets go 32 steps at a time, so that their slow parts run side by side.
   struct Shared {
     TileReduction<Real> reduction[kMostTiles];
-    WeightSum sums[2][kMostTiles];  // of the weights, and of their squares
+    WeightSum sums[3][kMostTiles];  // of the weights, of their squares, and the placer's copy
     TileSlots slots[kMostTiles];
     Weighing weighings[32];
     double offsets[32];
@@ -70,14 +71,7 @@ class CompactSeries {
       if (merges) write_moments(step);
       if (last) break;
 
-      ++step;
-      inherit(resample);
-      const Stream stream = uniform(stream_at(step));
-      block_.advance(
-          M(params_, scratch(clerk)), 0, io_.predicts(stream), stream, nullptr,
-          [&](const typename Tiles::Index& row) { return block_.states.load(row); }, block_.states,
-          [&](int row) { return block_.log_weights[row]; });
-      offer_peaks();
+      advance(++step, clerk, resample);
     }
     const int64_t first = int64_t{item_} * io_.num_particles;
     SCIFUSE_NO_UNROLL
@@ -88,8 +82,18 @@ class CompactSeries {
   }
 
  private:
-  using Tiles = Block<M, 1, false, kChunks>;
+  static constexpr int kOwn = kChunks * kItems;  // particles of each thread
+  static constexpr bool kStaysInRegisters = M::kLanes == kItems;
+  using Tiles = Block<M, 1, false, kChunks, kStaysInRegisters ? kOwn : M::kLanes>;
+  using Index = Pack<int, kOwn>;
+  using States = RegisterState<Pack<Real, kOwn>, M::kWidth>;
   using Mark = unsigned short;
+
+  // Takes what the model would store.
+  struct Held {
+    States& states;
+    __device__ void store(const Index&, const States& next) const { states = next; }
+  };
 
   // Half the registers of the running sums that they give.
   struct Weighed {
@@ -176,7 +180,9 @@ class CompactSeries {
                     reduction.offer_sum(scale, log_weights, io_.needs_squares, in_tile(c)).before};
     }
     __syncthreads();
-    if (block_.warp == clerk) place(step, clerk);
+    // Every other warp waits for these two, so they work side by side.
+    if (block_.warp == (clerk > 0 ? clerk : block_.warps) - 1) place(step);
+    if (block_.warp == clerk) conclude(step, clerk);
     __syncthreads();
   }
 
@@ -197,18 +203,25 @@ class CompactSeries {
     return stream;
   }
 
-  __device__ void place(int step, int clerk) const {
+  __device__ void place(int step) const {
     const int turn = (step + 1) & 31, own = lane_index();
     if (turn == 0)
       shared_.offsets[own] = io_.resampling.offset(io_.batch, item_, stream_at(step + own));
+    if (own < io_.num_tiles) shared_.sums[2][own] = shared_.reduction[own].sum();
+    __syncwarp();
+    const Weights weights{nullptr, shared_.sums[2], shared_.slots, io_.num_particles};
+    weights.place<WarpTeam>(io_.num_particles, shared_.offsets[turn]);
+  }
+
+  __device__ void conclude(int step, int clerk) const {
+    const int turn = (step + 1) & 31, own = lane_index();
     if (own < io_.num_tiles) {
       shared_.sums[0][own] = shared_.reduction[own].sum();
       if (io_.needs_squares) shared_.sums[1][own] = shared_.reduction[own].squares();
     }
     __syncwarp();
     Weighing found{};
-    const Weights weights{nullptr, shared_.sums[0], shared_.slots, io_.num_particles};
-    found.sum = weights.place<WarpTeam>(io_.num_particles, shared_.offsets[turn]);
+    found.sum = SumOverTiles<WarpTeam>(shared_.sums[0], io_.num_tiles).sum();
     if (io_.needs_squares)
       found.squares = SumOverTiles<WarpTeam>(shared_.sums[1], io_.num_tiles).sum();
     if (step >= 0) found.constant = M(params_, scratch(clerk)).constant();
@@ -243,28 +256,50 @@ class CompactSeries {
     SCIFUSE_UNROLL
     for (int c = 0; c < kChunks; ++c) {
       const Cumulative cumulative = shared_.reduction[tile()].within_tile(
-          {running_sum<true>(weighed[c].weights), weighed[c].before}, in_tile(c));
+          {running_sum(afresh(weighed[c].weights)), weighed[c].before}, in_tile(c));
       mark_offspring<kChunks * kChunk>(marks_from(marks(), 0), slots.begin, slots.end, slots,
                                        cumulative,
                                        (warp_index() + c) * kChunk + BlockTeam::rank() * kItems);
     }
   }
 
-  // Gives each slot its ancestor's state, and its prior log-weight.
-  __device__ void inherit(bool resample) const {
-    if (!resample) {
-      SCIFUSE_UNROLL
-      for (int c = 0; c < kChunks; ++c) lower(items(block_.log_weights, c), shared_.shift);
-      return __syncwarp();
-    }
+  __device__ Index own_rows() const {
+    return Index::from([&](int k) { return striped_row(k, first_row(0)); });
+  }
+
+  // Returns the states of the slots' ancestors, and leaves their prior log-weights.
+  __device__ States inherit() const {
     fill(block_.log_weights, io_.equal_log_weight);
     fill_gaps_of_two(marks() + first_row(0));
-    using Index = Pack<int, kChunks * kItems>;
-    const auto rows = Index::from([&](int k) { return striped_row(k, first_row(0)); });
-    const auto states =
-        block_.states.load(Index::from([&](int k) { return marks()[rows.lane[k]]; }));
-    __syncthreads();
-    block_.states.store(rows, states);
+    return block_.states.load(Index::from([&](int k) { return marks()[own_rows().lane[k]]; }));
+  }
+
+  __device__ void lower_weights() const {
+    SCIFUSE_UNROLL
+    for (int c = 0; c < kChunks; ++c) lower(items(block_.log_weights, c), shared_.shift);
+    __syncwarp();
+  }
+
+  __device__ void advance(int step, int clerk, bool resample) {
+    const auto run_model = [&](auto load, const auto& to) {
+      const Stream stream = uniform(stream_at(step));
+      block_.advance(M(params_, scratch(clerk)), 0, io_.predicts(stream), stream, nullptr, load, to,
+                     [&](int row) { return block_.log_weights[row]; });
+      offer_peaks();
+    };
+    if (!resample) lower_weights();
+    if constexpr (kStaysInRegisters) {
+      States states = resample ? inherit() : block_.states.load(own_rows());
+      run_model([&](const Index&) { return states; }, Held{states});
+      block_.states.store(own_rows(), states);
+    } else {
+      if (resample) {
+        const States states = inherit();
+        __syncthreads();
+        block_.states.store(own_rows(), states);
+      }
+      run_model([&](const auto& row) { return block_.states.load(row); }, block_.states);
+    }
   }
 
   const SeriesIo<Real>& io_;
@@ -280,7 +315,7 @@ __global__ void __maxnreg__(CompactShape::registers(shape_of<M>()))
     series_compact(const __grid_constant__ SeriesIo<typename M::Real> io,
                    const __grid_constant__ typename M::Params params, const uint32_t first_item) {
   __shared__ typename CompactSeries<M>::Shared shared;
-  CompactSeries<M>(io, params, first_item + blockIdx.x, shared).run();
+  CompactSeries<M>(io, params, first_item + blockIdx.x, *uniform_shared(&shared)).run();
 }
 
 }  // namespace scifuse::smc::cuda

@@ -351,7 +351,8 @@ __global__ void __launch_bounds__(block_threads(kResidentSeries, Spread),
     series_resident(const __grid_constant__ SeriesIo<typename M::Real> io,
                     const __grid_constant__ typename M::Params params, const uint32_t first_item) {
   __shared__ typename ResidentSeries<M, Spread>::Shared shared;
-  ResidentSeries<M, Spread>(io, params, first_item + Cluster::index(), shared).run();
+  ResidentSeries<M, Spread>(io, params, first_item + Cluster::index(), *uniform_shared(&shared))
+      .run();
 }
 
 }  // namespace scifuse::smc::cuda

@@ -227,15 +227,16 @@ class Step {
     }
     TileReduction<Real>& before = shared_.prior[round];
     const auto log_weights = own_items(block_.log_weights);
-    Vector<Real, kItems> prior{};
-    if (weighs_prior()) {
-      prior = load_log_weights(task(turn).log_weights, io_.log_weights.stride[0], block_.count);
-      before.offer_peak(prior);
-    }
+    // Read twice, from the cache, since it would not fit the registers in between.
+    const auto prior = [&] {
+      return load_log_weights(task(turn).log_weights, io_.log_weights.stride[0], block_.count);
+    };
+    if (weighs_prior()) before.offer_peak(prior());
     return shared_.desk.weigh(round, block_.workers, log_weights, false,
                               [&](const TileScale<Real>&) {
                                 clear_marks();
-                                if (weighs_prior()) before.offer_sum(before.scale(), prior, false);
+                                if (weighs_prior())
+                                  before.offer_sum(before.scale(), prior(), false);
                               });
   }
 
@@ -336,12 +337,13 @@ class Step {
 
   __device__ void prefetch(const Task& own) const {
     const int D = io_.state_size, count = io_.tile_size(own.tile);
+    if constexpr (!kPrefetches) return;
     const auto rows = [&](int64_t filter, const Strided& array) {
       if (!array.data || array.stride[0] != D || (D > 1 && array.stride[1] != 1)) return;
       prefetch_range(Rows<Real>::from(filter, array, io_).at(own.tile * kTile, 0),
                      count * D * sizeof(Real));
     };
-    if (kPrefetches) rows(own.particles, io_.particles);
+    rows(own.particles, io_.particles);
     rows(own.normals, io_.normals);
   }
 

@@ -76,9 +76,8 @@ __device__ Vector<Real, kItems> weights_of(const TileScale<Real>& scale,
   return log_weights;
 }
 
-// A thread's own running sum, from any start. `Again` gives the same by other instructions, or the
-// compiler would keep the first in registers.
-template <bool Again = false, class Real>
+// A thread's own running sum, from any start.
+template <class Real>
 __device__ Cumulative running_sum(const Vector<Real, kItems>& weights) {
   Cumulative own;
   own.at[0] = 0x1p52;
@@ -89,12 +88,11 @@ __device__ Cumulative running_sum(const Vector<Real, kItems>& weights) {
     // weights unequally, but in float32 the heaviest have no fraction.
     if constexpr (sizeof(Real) == 8) {
       own.at[k + 1] = own.at[k] + TileScale<Real>::quantise(weight);
-    } else if constexpr (Again) {
+    } else {
+      // Moving the bits leaves a double 2^896 too small, and is quicker than a conversion.
       uint32_t high, low;
       Words<uint32_t>::multiply(__float_as_uint(weight), 1U << 29, high, low);
       own.at[k + 1] = fma(__hiloint2double(high, low), kWeightUnit * 0x1p896, own.at[k]);
-    } else {
-      own.at[k + 1] = fma(static_cast<double>(weight), kWeightUnit, own.at[k]);
     }
   }
   return own;

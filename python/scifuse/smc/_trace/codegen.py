@@ -69,6 +69,30 @@ def _literal(node: Node) -> str:
     return "fn::nan<double>()" if math.isnan(number) else f"({'-' * (number < 0)}fn::inf<double>())"
 
 
+def _is_exact_product(node: Node) -> bool:
+    """Whether it has a power of two for a factor, so that fusing it into a sum changes no bit."""
+    factors = [float.fromhex(arg.detail) for arg in node.args if arg.op == "constant"]
+    return node.varying and node.name == "*" and any(abs(math.frexp(x)[0]) == 0.5 for x in factors)
+
+
+def _is_seldom_taken(node: Node) -> bool:
+    test = node.args[0] if node.name == "where" else node
+    return node.varying and not test.varying and test in node.graph.seldom
+
+
+def _seldom_part(where: Node) -> list[Node]:
+    """The arithmetic that was traced only for its first choice."""
+    test, yes, no = where.args
+    found, pending = set(), [yes]
+    while pending:
+        node = pending.pop()
+        is_arithmetic = node.varying and node.op in ("infix", "prefix", "call")
+        if is_arithmetic and node.order > max(test.order, no.order) and node not in found:
+            found.add(node)
+            pending += node.args
+    return sorted(found, key=lambda node: node.order)
+
+
 class _Shared:
     """Places in TracedShared for what the particles have in common."""
 
@@ -118,6 +142,10 @@ class _Writer:
             if node.op == "constant" or node in self._needed:
                 continue
             self._needed[node] = None
+            if _is_seldom_taken(node):
+                part = _seldom_part(node)
+                pending += [(x, True) for own in (node, *part) for x in own.args if x not in part]
+                continue
             # An array's offset, a loop's count and a pick's index are never a particle's own.
             skipped = 1 if node.op in ("entry", "result", "pick") else 0
             pending += [
@@ -161,6 +189,12 @@ class _Writer:
             nan = f"fn::nan<{'V' if node.varying else 'double'}>()"
             return f"{i} >= 0 && {i} < {len(local.args)} ? {entry} : {nan}"
         args = [self.use(arg, node.varying) for arg in node.args]
+        if node.op == "infix" and node.detail in ("+", "-"):
+            for k, term in enumerate(node.args):
+                if _is_exact_product(term) and term.innermost() is node.innermost():
+                    a, b = (self.use(factor, True) for factor in term.args)
+                    signs = ("", "-" * (node.detail == "-"))
+                    return f"fn::fma(V({signs[k]}{a}), {b}, V({signs[1 - k]}{args[1 - k]}))"
         forms: dict[str, Callable[[], str]] = {
             "infix": lambda: f"{args[0]} {node.detail} {args[1]}",
             "prefix": lambda: f"{node.detail}{args[0]}",
@@ -202,11 +236,23 @@ class _Writer:
                 self._normal(node, normals)
             elif node.op == "local":
                 self._local(node)
+            elif _is_seldom_taken(node):
+                self._branch(node)
             elif node.op != "carry":
                 self._define(self.name(node), node, self._expression(node))
                 if node.op in (*REJECTING, "uniform"):
                     self.lines.append("++c.group;")
             self.operations += self._repeats * _cost(node)
+
+    def _branch(self, node: Node) -> None:
+        name, (test, yes, no) = self.name(node), node.args
+        self._define(name, node, self.use(no, True))
+        self.lines.append(
+            f"if (fn::any_of({self.use(test, True)})) [[unlikely]] {{ fn::keep_branch();"
+        )
+        for own in _seldom_part(node):
+            self._define(self.name(own), own, self._expression(own))
+        self.lines.append(f"SCIFUSE_EACH {name}[k] = {self.use(yes, True)}; }}")
 
     def _local(self, node: Node) -> None:
         name, count, lane = self.name(node), len(node.args), "[k]" * node.varying

@@ -79,6 +79,7 @@ class Graph:
         self.for_gradient = self.notes_jumps = for_gradient
         self.jumps: dict[Node, str] = {}  # with their places in the user's code
         self.choices: dict[Node, list[Node]] = {}  # drawn indices, with their weights
+        self.seldom: set[Node] = set()  # conditions that hardly ever hold
         self.open_loops: list[Loop] = []
         self.arrays = arrays  # those of CustomParams, before the constants
         self.constants: list[Any] = []  # arrays that the model's code holds

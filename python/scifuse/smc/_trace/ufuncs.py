@@ -63,6 +63,12 @@ def where(condition: Any, yes: Any, no: Any) -> Value:
     return make("call", kind, condition, number(yes), number(no), detail="where")
 
 
+def seldom(condition: Value) -> Value:
+    """If all particles share it, what `where` takes for it is then computed only when it holds."""
+    condition.node.graph.seldom.add(condition.node)
+    return condition
+
+
 def unless_invalid(valid: Any, value: Any) -> Value:
     """NaN where not `valid`, and of the same kind."""
     value = number(value)
