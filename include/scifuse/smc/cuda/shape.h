@@ -13,7 +13,7 @@ inline constexpr int kMaxClusterTiles = 16;
 
 // The static shared memory of every kernel but the compact one is less than this.
 inline constexpr int kStaticSharedBytes = 5 * 1024;
-inline constexpr int kStepStaticBytes = 2304;  // and a step's is at most this
+inline constexpr int kStepStaticBytes = 2560;  // and a step's is at most this
 inline constexpr int kPlacingThreads = 512;
 inline constexpr int kMostPreparingThreads = 1024;
 

@@ -34,6 +34,7 @@ class Step {
     Desk<Real> desk;
     TileReduction<Real> prior[2];
     Task tasks[4];  // the workers may be finishing one as the clerk posts the next but one
+    int turns[kMostSpread * kTileWarps];  // each worker's; spilled instead, it would miss L1
   };
 
   __device__ Step(const StepIo<Real>& io, const typename M::Params& params,
@@ -76,9 +77,11 @@ class Step {
     if (in_cluster()) Cluster::wait();
     if (clerk) return serve();
     for (int turn = 0;;) {
+      volatile int& parked = shared_.turns[block_.warp];
+      if (kRepeats && lane_index() == 0) parked = turn;
       work(turn);
-      if (kAhead || kInThrees) return;
-      turn = static_cast<int>(uniform(turn + 1));
+      if (!kRepeats) return;
+      turn = static_cast<int>(uniform(lane_index() == 0 ? parked + 1 : 0));
       if (!take(task(turn))) return;
       sync_workers(block_.workers);
       load(task(turn));
@@ -88,6 +91,7 @@ class Step {
  private:
   static constexpr bool kInShared = Block<M>::kInShared, kAhead = shape_of<M>().draws_ahead(Spread),
                         kInThrees = shape_of<M>().steps_in_threes(Spread);
+  static constexpr bool kRepeats = !kAhead && !kInThrees;
   // Wide states come straight from global memory, since warps would queue to stage so many bytes.
   static constexpr bool kStages = shape_of<M>().narrow();
   // Others arrive in time for their use, and fetching them earlier only crowds the L2 cache.
@@ -203,7 +207,7 @@ class Step {
         block_.advance(model, 0, io_.predicts(stream), stream, given, load, block_.states, prior);
       };
       // Twice, so that neither loop branches on where its noise comes from.
-      if (!DrawsFreely<M> && normals.data) return advance(&normals);
+      if (!DrawsFreely<M> && io_.normals.data) return advance(&normals);
       advance(nullptr);
     } else {
       const int D = io_.state_size;
