@@ -47,6 +47,10 @@ concept Model = requires(const typename M::Params& params, const BatchShape& bat
 template <class M>
 concept DrawsFreely = M::kDrawsFreely;
 
+// Such a model's code can be written out for sixteen particles, and still compile quickly.
+template <class M>
+concept Short = M::kShort;
+
 // The kWidth that a plan asks for. It asks for 0 instead where a block's shared memory is short.
 SCIFUSE_INLINE constexpr int planned_width(int state_size, bool custom_on_cpu) {
   if (state_size < 1 || state_size > 16) return 0;

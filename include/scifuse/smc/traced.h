@@ -83,7 +83,7 @@ class Traced {
   using Params = typename Program::Params;
   using Shared = typename Program::Shared;
   static constexpr int kWidth = Width;
-  static constexpr bool kHeavy = Program::kHeavy, kDrawsFreely = true;
+  static constexpr bool kHeavy = Program::kHeavy, kDrawsFreely = true, kShort = Program::kShort;
   // Columns that are only carried along, such as scores, leave registers for twice the lanes.
   static constexpr int kLanes =
       Width == 0

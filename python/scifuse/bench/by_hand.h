@@ -10,7 +10,7 @@ class Volatility {
   using Real = float;
   using Params = CustomParams<6>;
   static constexpr int kWidth = Width, kLanes = lanes_for<Real>(Width);
-  static constexpr bool kHeavy = false, kDrawsFreely = true;
+  static constexpr bool kHeavy = false, kDrawsFreely = true, kShort = true;
 
   static SCIFUSE_INLINE int scratch_size(const Params&) { return 4; }
   static SCIFUSE_INLINE int parts(const Params&, const Occasion&) { return 1; }

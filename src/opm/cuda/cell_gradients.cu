@@ -194,7 +194,7 @@ class CellGradients {
 };
 
 template <class T, class In, int Runs>
-__global__ void __launch_bounds__(kCellThreads<T, In>, 1)
+__global__ void __launch_bounds__(kCellThreads<T, In, Runs>, 1)
     cell_gradients(const __grid_constant__ Problem p, const __grid_constant__ CellJob job,
                    const Staging<T> staging) {
   await_previous_kernel();
@@ -213,7 +213,7 @@ void launch_cell_gradients(const Queue& queue, const Problem& p, const CellJob& 
     const Staging<T> staging(job.transposed, job.msa_gradient ? p.padded_channels : 0,
                              round_up(p.padded_hidden, 32));
     cuda::launch<cell_gradients<T, In, Runs>>(
-        queue, staging.grid(queue, job.padded / 16, kCellThreads<T, In>), p, job, staging);
+        queue, staging.grid(queue, job.padded / 16, kCellThreads<T, In, Runs>), p, job, staging);
   });
 }
 

@@ -68,7 +68,7 @@ __device__ Cells<T, In, Runs> first_cells(const Problem& p, const Segment& task)
 }
 
 template <class T, class In, int Runs>
-__global__ void __launch_bounds__(kCellThreads<T, In>, 1)
+__global__ void __launch_bounds__(kCellThreads<T, In, Runs>, 1)
     project(const __grid_constant__ Problem p, const CellTasks tasks, const Staging<T> staging) {
   await_previous_kernel();
   const auto matrices = staging.template stage<32 * Runs>([] {});
@@ -121,7 +121,7 @@ void launch_project(const Queue& queue, const Problem& p) {
     });
   }
   with_cell_form(p, [&]<class T, class In, int Runs>() {
-    constexpr int kThreads = kCellThreads<T, In>;
+    constexpr int kThreads = kCellThreads<T, In, Runs>;
     const CellTasks tasks(p, multiprocessors * kThreads / 32);
     const Staging<T> staging(p.weights.weight, p.padded_hidden, p.padded_channels);
     cuda::launch<project<T, In, Runs>>(queue, staging.grid(queue, tasks.count, kThreads), p, tasks,

@@ -4,8 +4,8 @@
 // every so many steps each prepares the model for one of the next.
 //
 // A step's barriers come after the tiles' peaks, their sums, their places, the marks, and the reads
-// of the ancestors' states, which wait in registers to replace the old ones. The smallest states
-// stay there until the next peaks' barrier, and so need none of their own.
+// of the ancestors' states, which wait in registers to replace the old ones. With a short model
+// they stay there until the next peaks' barrier, and so need none of their own.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
@@ -83,7 +83,7 @@ class CompactSeries {
 
  private:
   static constexpr int kOwn = kChunks * kItems;  // particles of each thread
-  static constexpr bool kStaysInRegisters = M::kLanes == kItems;
+  static constexpr bool kStaysInRegisters = sizeof(Real) == 4 && Short<M>;
   using Tiles = Block<M, 1, false, kChunks, kStaysInRegisters ? kOwn : M::kLanes>;
   using Index = Pack<int, kOwn>;
   using States = RegisterState<Pack<Real, kOwn>, M::kWidth>;

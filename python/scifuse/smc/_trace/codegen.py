@@ -14,8 +14,8 @@ _FIRST_TURNS = 32
 _HEAVY = 600
 # Longer code would take too long to compile for several particles at once.
 _LONG = 150
-# Shorter code has the registers for twice as many.
-_SHORT = 70
+# Shorter code has the registers for twice as many, and compiles quickly for sixteen.
+_SHORT = 85
 # With fewer products of derivatives, a second attempt's branch costs more than their care.
 _MANY_PRODUCTS = 12
 # Longer code would take minutes to compile.
@@ -431,7 +431,8 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
         f"static_assert(sizeof(Shared) == {scratch_bytes});",
         f"static constexpr int kSize = {size}, kMostLanes = {lanes};",
         f"static constexpr bool kHeavy = {int(heavy)}, kGuided = {int('proposal' in methods)};",
-        f"static constexpr bool kCarries = {int(carries)}, kCareful = true;",
+        f"static constexpr bool kCarries = {int(carries)}, kShort = {int(lanes == 8)};",
+        "static constexpr bool kCareful = true;",
     ]
     source = "\n".join([*head, *lines, "};", "}", ""])
     return Code(source, scratch_bytes // real_bytes, operations, heavy)

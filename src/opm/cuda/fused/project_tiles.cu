@@ -93,7 +93,7 @@ __device__ void project_segment(const Problem& p, const Segment& task, const Mat
 }
 
 template <class T, class In, int Runs>
-__global__ void __launch_bounds__(kCellThreads<T, In>, 1)
+__global__ void __launch_bounds__(kCellThreads<T, In, Runs>, 1)
     project_tiles(const __grid_constant__ Problem p, const CellTasks tasks,
                   const Staging<T> staging, void* tiled_weight) {
 #if __CUDA_ARCH__ >= 900
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kCellThreads<T, In>, 1)
 void launch_project_tiles(const Queue& queue, const Problem& p, void* tiled_weight) {
   with_cell_form(p, [&]<class T, class In, int Runs>() {
     if constexpr (sizeof(T) <= 4) {
-      constexpr int kThreads = kCellThreads<T, In>;
+      constexpr int kThreads = kCellThreads<T, In, Runs>;
       const CellTasks tasks(p, queue.properties.multiprocessors * kThreads / 32);
       const Staging<T> staging(p.weights.weight, p.padded_hidden, p.padded_channels);
       cuda::launch<project_tiles<T, In, Runs>>(queue, staging.grid(queue, tasks.count, kThreads), p,
