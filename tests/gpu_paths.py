@@ -41,6 +41,18 @@ class Wide:
         return smc.logpdf.normal(y, x[-1], 1.0).sum()
 
 
+@smc.model
+class Drifting:
+    def initial(self, rng):
+        return rng.normal(np.zeros(3), 1.0)
+
+    def transition(self, x, rng):
+        return rng.normal(x, 0.5)
+
+    def log_likelihood(self, y, x):
+        return smc.logpdf.normal(y, x[-1], 1.0).sum()
+
+
 def series(model, filters, count, observed=2, **options):
     """The first filter fails, and the second misses an observation."""
     y = RNG.integers(0, 3, (filters, 4, observed)).astype(float)
@@ -57,11 +69,22 @@ def steps():
             with paths.prefer(smc=path):
                 arguments = (linear(size), particles, particles[..., 0], np.ones(2))
                 smc.step(*arguments, key=0, t=1, device="cuda", dtype=dtype)
-    for filters, count in ((800, 300), (140, 1100), (1, 70_000)):
-        particles = RNG.normal(size=(filters, count, 4)).astype(np.float32)
-        smc.step(linear(4), particles, particles[..., 0], np.ones(2), key=0, t=1, device="cuda")
+    for filters, count, size in ((800, 300, 4), (140, 1100, 4), (70, 1100, 13), (1, 70_000, 4)):
+        particles = RNG.normal(size=(filters, count, size)).astype(np.float32)
+        smc.step(linear(size), particles, particles[..., 0], np.ones(2), key=0, t=1, device="cuda")
     for scheme, count in itertools.product(SCHEMES, (5, 3000, 40_000)):
         smc.resample(3 * RNG.normal(size=(2, count)), key=0, scheme=scheme, device="cuda")
+
+
+def torch_stream():
+    import torch
+
+    from scifuse.nn import ParticleFilterStep
+
+    for filters, count in ((1, 1), (300, 7), (3, 100_001)):
+        inputs = (torch.ones(filters, count, 3), torch.ones(count), torch.ones(2))
+        moved, _ = ParticleFilterStep(3, 2, count).cuda()(*(own.cuda() for own in inputs))
+        assert moved.cpu().isfinite().all()
 
 
 def few_series():
@@ -95,6 +118,7 @@ def models():
     for model, count in itertools.product((smc.models.Growth(), sir, Wide()), (33, 1100)):
         series(model, 3, count, observed=1, dtype="float32")
     series(smc.models.Growth(), 800, 900, observed=1, dtype="float32")
+    series(Drifting(), 540, 1100, observed=1, dtype="float32", ess_threshold=0.8)
 
 
 def outer_products(path, training):
@@ -102,7 +126,7 @@ def outer_products(path, training):
 
     from opm_reference import DTYPES, ours, problem
 
-    shapes = ((1, 1, 70, 64), (2, 3, 21, 40), (1, 5, 150, 64), (1, 70, 37, 64))
+    shapes = ((1, 1, 70, 64), (2, 3, 21, 40), (1, 5, 150, 64), (1, 70, 37, 64), (1, 70, 69, 256))
     for shape, dtype in itertools.product(shapes, DTYPES):
         msa, mask, weights = problem("cpu", dtype, shape, c_z=72)
         msa, *weights = (own.cuda().requires_grad_(training) for own in (msa, *weights))
@@ -119,7 +143,9 @@ def outer_products(path, training):
                 assert all(own.cpu().isfinite().all() for own in found)
 
 
-GROUPS = {group.__name__: group for group in (steps, few_series, wide, many_series, models)} | {
+GROUPS = {
+    group.__name__: group for group in (steps, torch_stream, few_series, wide, many_series, models)
+} | {
     f"{path}{'_training' * training}": lambda own=(path, training): outer_products(*own)
     for path in ("shallow", "fused", "general")
     for training in (False, True)

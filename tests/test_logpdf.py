@@ -182,6 +182,35 @@ def test_against_scipy(device, dtype, name):
     assert right.all(), np.column_stack([rows, ours, exact])[~right]
 
 
+@smc.model
+class SharedScale:
+    scale: float
+
+    def initial(self):
+        return 0.0, 0.0
+
+    def transition(self, x):
+        def add(i, total):
+            return total + logpdf.normal(x[0], x[1] * i, self.scale * i)
+
+        return logpdf.normal(x[0], x[1], self.scale), smc.loop(2, lambda i, c: add(i + 1, c), 0.0)
+
+    def log_likelihood(self):
+        return 0.0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_normal_whose_scale_the_particles_share(device, dtype):
+    x = np.array([[0, 0], [1, 1], [1.5, -2], [np.nan, 0], [INF, 0]], dtype)
+    model = SharedScale(scale=np.array([0.7, 0, -1], dtype))
+    found = smc.step(model, x, np.zeros(5, dtype), np.nan, key=0, t=1, device=device).particles
+    once, twice = (stats.norm.logpdf(x[:, 0], x[:, 1] * k, 0.7 * k) for k in (1, 2))
+    np.testing.assert_allclose(found[0], np.stack([once, once + twice], 1), rtol=1e-6)
+    point_masses = [[INF, INF], [INF, NAN], [-INF, -INF], [NAN, NAN], [-INF, -INF]]
+    np.testing.assert_array_equal(found[1], point_masses)
+    assert np.isnan(found[2]).all()
+
+
 def test_every_sampler_has_its_density():
     assert {name.partition(",")[0] for name in CASES} == set(logpdf.__all__)
 

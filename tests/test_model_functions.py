@@ -79,6 +79,21 @@ def test_whole_results_are_exact(device):
     )
 
 
+def sums_of_products(rng, a, b):
+    def halve(_, c):
+        return c / 2 - b * 4
+
+    halves = halve(1, halve(0, a)) if rng is None else smc.loop(2, halve, a)
+    return a * 0.5 + b, b - a / 4, -2 * a - b, a * 3 + b, a * b - b * a, 1 - 0.1 * a, halves
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_sums_of_products_are_rounded_as_numpys(device, dtype):
+    a, b = np.random.default_rng(0).normal(size=(2, 500)).astype(dtype)
+    found = on_particles(sums_of_products, (a, b), 7, device, dtype)
+    np.testing.assert_array_equal(found, sums_of_products(None, a, b))
+
+
 def random_expression(rng, depth):
     """A function of four numbers that stays finite."""
     if depth == 0:

@@ -83,6 +83,7 @@ def test_gradcheck(opm_device, convention):
         ((2, 65, 35, 17), 11, 13, "rosettafold", KEEP),
         ((67, 10, 32), 40, 16, "alphafold", KEEP),
         ((3, 30, 256), 32, 16, "boltz", KEEP),
+        ((70, 69, 256), 32, 16, "alphafold", KEEP),
         ((66, 70, 128), 16, 16, "boltz", KEEP),
     ],
 )
