@@ -14,6 +14,7 @@ CASES: list[Case] = [
     StepCase("cuda", "wall", 16, 1024, 3.5, 2),
     StepCase("cuda", "graph", 16, 1024, 4.5),
     StepCase("cuda", "graph", 4096, 1024, 8, 4),
+    StepCase("cuda", "wall", 4096, 1024, 8, 4),
     StepCase("cuda", "graph", 256, 16_384, 6),
     StepCase("cuda", "graph", 1, 4_194_304, 5),
     StepCase("cuda", "graph", 256, 4096, 4, state=16, observed=8),

@@ -269,9 +269,9 @@ inline constexpr int kCellThreads = sizeof(T) > 2 || Runs > 4 ? 256
                                     : sizeof(In) == 2         ? 512
                                                               : 384;
 
-// Calls body.template operator()<T, In, Runs>(), with Runs of at most `Most`. More than these would
-// not fit the registers.
-template <int Most = 8, class Body>
+// Calls body.template operator()<T, In, Runs>(), with Runs of at most `Most`. Eight leave half the
+// warps, and gain only in the fused path's projection.
+template <int Most = 4, class Body>
 void with_cell_form(const Problem& p, const Body& body) {
   with_types(p.operand_type, p.msa_type, [&]<class T, class In>() {
     const auto is = [&](int runs) {
@@ -280,8 +280,10 @@ void with_cell_form(const Problem& p, const Body& body) {
     if constexpr (sizeof(T) <= 4) {
       if (is(2)) return body.template operator()<T, In, 2>();
     }
-    if constexpr (sizeof(T) == 2 && Most >= 8) {
+    if constexpr (sizeof(T) == 2 && Most >= 4) {
       if (is(4)) return body.template operator()<T, In, 4>();
+    }
+    if constexpr (sizeof(T) == 2 && Most == 8) {
       if (is(8)) return body.template operator()<T, In, 8>();
     }
     body.template operator()<T, In, 0>();

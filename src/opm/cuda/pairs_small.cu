@@ -53,9 +53,11 @@ __global__ void __maxnreg__(sizeof(T) == 2 ? 80 : 96)
   const int channel = first_channel + own_column % kChannels;
   const int64_t pair = p.result_offset(item, i, j);
   const auto bias = load_out_bias<T, 2>(p, channel);
+  prefetch_argument(p);
   await_previous_kernel();
 
   float sum[kColumns][4] = {}, count = 0;
+  PairFactors<float> factors{};
   SCIFUSE_NO_UNROLL
   for (int first = 0; first < (Once ? 1 : p.depth); first += kTeams) {
     Eight<T> cells[4], rows[2];
@@ -72,6 +74,7 @@ __global__ void __maxnreg__(sizeof(T) == 2 ? 80 : 96)
             a.values,
             cell_of(a, first + team, first_row + 16 * m + 8 * half + g) * kHidden + 8 * t);
     };
+    if (Once) load_rows();
     // A pair's four threads share its count between them.
     float terms[2][2];
     SCIFUSE_UNROLL
@@ -90,12 +93,14 @@ __global__ void __maxnreg__(sizeof(T) == 2 ? 80 : 96)
       for (int half = 0; half < 2; ++half)
         store_vector(shared.folded[8 * (k + half) + g], team * kHidden + 16 * m + 4 * t,
                      round_to<T>(row_of<2>(folded, half)));
-      if (k == 0) load_rows();  // now that there are registers for them
+      if (!Once && k == 0) load_rows();  // now that there are registers for them
     }
     count += terms[0][0] * terms[0][1] + terms[1][0] * terms[1][1];
+    // These fill the wait for the other warps.
+    const Operand<T> upper(rows[0]), lower(rows[1]);
+    if (Once) factors = factors_of<T>(p, quad_sum(count));
     __syncthreads();
     if (first + team < p.depth) {
-      const Operand<T> upper(rows[0]), lower(rows[1]);
       SCIFUSE_UNROLL
       for (int column = 0; column < kColumns; ++column) {
         mma(sum[column], upper, lower,
@@ -112,7 +117,7 @@ __global__ void __maxnreg__(sizeof(T) == 2 ? 80 : 96)
     store_vector(shared.sums[team][16 * m + 8 * half + g], column * kChannels + 2 * t,
                  row_of<1>(sum + column, half));
   }
-  const PairFactors<float> factors = factors_of<T>(p, quad_sum(count));
+  if (!Once) factors = factors_of<T>(p, quad_sum(count));
   __syncthreads();
   Vector<float, 2> total{};
   SCIFUSE_UNROLL

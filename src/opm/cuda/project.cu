@@ -92,6 +92,7 @@ __global__ void __launch_bounds__(128, sizeof(T) == 8 ? 2 : 4)
   const int first = 16 * static_cast<int>(blockIdx.x);
   const Segment task{static_cast<int>(digits.rest), s, first, first + 16, side, false};
   auto cells = first_cells<T, In, Runs>(p, task);
+  prefetch_argument(p);
   await_previous_kernel();
   if (hidden >= p.padded_hidden) return;
   if constexpr (Runs > 0) {

@@ -230,6 +230,7 @@ struct Block {
 template <class Real>
 __device__ Vector<Real, kItems> load_log_weights(const Real* tile, int64_t stride, int count,
                                                  int own = BlockTeam::rank() * kItems) {
+  own = afresh(own);
   const Real* from = tile + own * stride;
   if (stride == 1 && own + kItems <= count && is_aligned(from, 16))
     return *reinterpret_cast<const Vector<Real, kItems>*>(from);

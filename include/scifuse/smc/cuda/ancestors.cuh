@@ -97,9 +97,9 @@ __device__ inline void fill_gaps_of_two(unsigned short* chunks) {
 template <class Mark>
 __device__ void keep_particles(Mark* marks, int first, int count) {
   Vector<Mark, kItems> items;
+  const int own = afresh(BlockTeam::rank() * kItems);
   SCIFUSE_UNROLL
-  for (int k = 0; k < kItems; ++k)
-    items.element[k] = first + min(BlockTeam::rank() * kItems + k, count - 1);
+  for (int k = 0; k < kItems; ++k) items.element[k] = first + min(own + k, count - 1);
   own_items(marks) = items;
   __syncwarp();
 }

@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kCellThreads<T, In, Runs>, 1)
 }  // namespace
 
 void launch_project_tiles(const Queue& queue, const Problem& p, void* tiled_weight) {
-  with_cell_form(p, [&]<class T, class In, int Runs>() {
+  with_cell_form<8>(p, [&]<class T, class In, int Runs>() {
     if constexpr (sizeof(T) <= 4) {
       constexpr int kThreads = kCellThreads<T, In, Runs>;
       const CellTasks tasks(p, queue.properties.multiprocessors * kThreads / 32);
