@@ -46,8 +46,7 @@ struct Operand<T, 8> {
   __device__ explicit Operand(const Vector<T, 8>& x) { memcpy(word, &x, sizeof word); }
 };
 
-// float32 is the sum of two TF32 numbers. The second has at most one bit too many, so the
-// instruction's truncation loses no more than rounding would. It also carries a NaN.
+// float32 is the sum of two TF32 numbers. The instruction completes the second one's rounding.
 template <int N>
 struct Operand<float, N> {
   float high[N], low[N];
@@ -57,7 +56,8 @@ struct Operand<float, N> {
     SCIFUSE_UNROLL
     for (int k = 0; k < N; ++k) {
       high[k] = nearest_tf32(x.element[k]);
-      low[k] = x.element[k] - high[k];
+      // It has at most one bit too many, so this factor rounds it. Unlike a carry, it keeps a NaN.
+      low[k] = (x.element[k] - high[k]) * (1 + 0x1p-11F);
     }
   }
 };

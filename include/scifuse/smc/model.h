@@ -47,7 +47,7 @@ concept Model = requires(const typename M::Params& params, const BatchShape& bat
 template <class M>
 concept DrawsFreely = M::kDrawsFreely;
 
-// Such a model's code can be written out for sixteen particles, and still compile quickly.
+// Such a model can take sixteen particles at once: it compiles quickly, and needs few registers.
 template <class M>
 concept Short = M::kShort;
 

@@ -64,8 +64,7 @@ struct StructProgram {
   static constexpr int kSize = M::kStateSize;
   static constexpr bool kHeavy = StructTraits<M>::kHeavy;
   static constexpr int kMostLanes = kHeavy ? 1 : lanes_for<Real>(1);
-  static constexpr bool kShort = !kHeavy && kSize == 1;
-  static constexpr bool kCarries = false;
+  static constexpr bool kCarries = false, kShort = false;
 
   static constexpr bool kGuided = requires { requires M::kGuided; };
   static constexpr bool kPrepares = requires(M model, const Now<M>& now) { model.prepare(now); };

@@ -14,8 +14,10 @@ _FIRST_TURNS = 32
 _HEAVY = 600
 # Longer code would take too long to compile for several particles at once.
 _LONG = 150
-# Shorter code has the registers for twice as many, and compiles quickly for sixteen.
-_SHORT = 85
+# Shorter code has the registers for twice as many.
+_SHORT = 70
+# With no more operations than this, or lines, it can be written out for sixteen.
+_LIGHT = 120
 # With fewer products of derivatives, a second attempt's branch costs more than their care.
 _MANY_PRODUCTS = 12
 # Longer code would take minutes to compile.
@@ -408,6 +410,7 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
     long, heavy = len(lines) > _LONG, operations > _HEAVY
     alone = len(lines) > _LONG * (2 if carries else 1) or any(n.op in REJECTING for n in nodes)
     lanes = 1 if alone else 2 if heavy or long else 4 if len(lines) > _SHORT else 8
+    short = max(operations, len(lines)) <= _LIGHT
     for name, timed in (("prepare_filter", False), ("prepare_step", True)):
         lines += _preparation(
             name, [p for p in shared.places.items() if _is_timed(p[0][0]) == timed]
@@ -431,7 +434,7 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
         f"static_assert(sizeof(Shared) == {scratch_bytes});",
         f"static constexpr int kSize = {size}, kMostLanes = {lanes};",
         f"static constexpr bool kHeavy = {int(heavy)}, kGuided = {int('proposal' in methods)};",
-        f"static constexpr bool kCarries = {int(carries)}, kShort = {int(lanes == 8)};",
+        f"static constexpr bool kCarries = {int(carries)}, kShort = {int(short)};",
         "static constexpr bool kCareful = true;",
     ]
     source = "\n".join([*head, *lines, "};", "}", ""])
