@@ -410,7 +410,7 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
     long, heavy = len(lines) > _LONG, operations > _HEAVY
     alone = len(lines) > _LONG * (2 if carries else 1) or any(n.op in REJECTING for n in nodes)
     lanes = 1 if alone else 2 if heavy or long else 4 if len(lines) > _SHORT else 8
-    short = max(operations, len(lines)) <= _LIGHT
+    short = not alone and max(operations, len(lines)) <= _LIGHT
     for name, timed in (("prepare_filter", False), ("prepare_step", True)):
         lines += _preparation(
             name, [p for p in shared.places.items() if _is_timed(p[0][0]) == timed]
