@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -60,7 +62,8 @@ def test_filter_follows_torchs_random_stream(smc_device, count, size):
     "shape", [(1, 1, 1), (3, 777, 5), (300, 3, 2), (2, 3, 100, 4), (700, 1024, 4), (1, 300_001, 3)]
 )
 @pytest.mark.parametrize("transposed", [False, True])
-def test_filter_draws_the_bits_that_torch_would(device, shape, transposed):
+def test_filter_draws_the_bits_that_torch_would(device, shape, transposed, monkeypatch):
+    monkeypatch.setattr(_torch_stream, "is_only_drawer", lambda: True)  # whatever threads are left
     module = ParticleFilterStep(shape[-1], 2, shape[-2]).to(device)
     x = torch.randn(shape, device=device)
     x = x.mT.contiguous().mT if transposed else x
@@ -75,6 +78,18 @@ def test_filter_draws_the_bits_that_torch_would(device, shape, transposed):
     assert_same_bits(twice(x), twice(x.detach().requires_grad_()))
     if x.is_cuda:
         assert _torch_stream.stream_of(x.device) is not None
+
+
+def test_filter_leaves_the_generator_to_torch_beside_another_thread():
+    script = (
+        "import threading; from scifuse.smc._torch_stream import is_only_drawer\n"
+        "print(is_only_drawer())\n"
+        "for name in ('tqdm_monitor', 'loader'):\n"
+        "    threading.Thread(target=threading.Event().wait, name=name, daemon=True).start()\n"
+        "    print(is_only_drawer())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split() == ["True", "True", "False"]
 
 
 def test_filter_takes_tensors_as_noise_and_broadcasts(device):

@@ -27,7 +27,7 @@ nb::object TorchStream::draw(const Host& host, const smc::Plan& plan, smc::StepA
     const Host::Output room = host.allocate({values + filters}, DType::float32);
     TorchDraws draws{
         {values, threads_}, {filters, threads_}, nb::cast<uint64_t>(seed_()), 0, room.as<float>()};
-    // torch counts words. Python's lock is held from the read to the write.
+    // torch counts words.
     draws.counter = nb::cast<uint64_t>(offset_()) / 4;
     set_offset_(4 * (draws.counter + draws.normals.rounds + draws.uniforms.rounds));
     {

@@ -1,5 +1,6 @@
 """A step whose noise is `randn_like(particles)` and then `rand`, from torch's generator."""
 
+import threading
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from scifuse._adapters.torch import can_skip_dispatcher, host, is_capturing
 from scifuse.smc import _operators
 
 _NO_KEY = (0, 0, 0, False)
+# The threads that tqdm and torch.compile leave behind, which draw nothing.
+_HELPERS = ("tqdm_monitor", "InductorSubproc", "subproc_worker_timer")
 # For each GPU. None if this torch draws otherwise than the core does.
 _streams: dict[int, Any] = {}
 
@@ -17,10 +20,12 @@ _streams: dict[int, Any] = {}
 def step(data: tuple[Any, ...], arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     particles = data[0]
     # torch's two operators take longer to call than a small step, so the core draws the same.
+
     if (
         particles.is_cuda
         and can_skip_dispatcher(data + arrays)
         and torch.get_default_dtype() is torch.float32
+        and is_only_drawer()
     ):
         stream = _streams.get(particles.get_device()) or stream_of(particles.device)
         if stream is not None:
@@ -29,6 +34,11 @@ def step(data: tuple[Any, ...], arrays: tuple[Any, ...], options: tuple[Any, ...
             if outputs[0] is not None:
                 return outputs
     return _operators.step(data, arrays, (*_draw(*data[:3]), None), _NO_KEY, options)
+
+
+def is_only_drawer() -> bool:
+    """The core reads the generator and then moves it. A draw in between would be repeated."""
+    return len([thread for thread in threading.enumerate() if thread.name not in _HELPERS]) == 1
 
 
 def stream_of(device: torch.device) -> Any:
