@@ -1,5 +1,6 @@
 """A step whose noise is `randn_like(particles)` and then `rand`, from torch's generator."""
 
+import _thread
 import threading
 from typing import Any
 
@@ -38,6 +39,8 @@ def step(data: tuple[Any, ...], arrays: tuple[Any, ...], options: tuple[Any, ...
 
 def is_only_drawer() -> bool:
     """The core reads the generator and then moves it. A draw in between would be repeated."""
+    if _thread._count() == 0:  # which is far quicker to ask
+        return True
     return len([thread for thread in threading.enumerate() if thread.name not in _HELPERS]) == 1
 
 
