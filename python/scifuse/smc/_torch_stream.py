@@ -21,7 +21,6 @@ _streams: dict[int, Any] = {}
 def step(data: tuple[Any, ...], arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     particles = data[0]
     # torch's two operators take longer to call than a small step, so the core draws the same.
-
     if (
         particles.is_cuda
         and can_skip_dispatcher(data + arrays)
@@ -45,12 +44,15 @@ def is_only_drawer() -> bool:
 
 
 def stream_of(device: torch.device) -> Any:
-    if device.index not in _streams and not is_capturing(device):
+    if device.index not in _streams:
+        # The trial waits for the device.
+        if is_capturing(device) or torch.cuda.get_sync_debug_mode():
+            return None
         sizes = torch.cuda.get_device_properties(device)
         threads = sizes.multi_processor_count * sizes.max_threads_per_multi_processor
         stream = _core.TorchStream(torch.cuda.default_generators[device.index], threads)
         _streams[device.index] = stream if _draws_alike(device, threads) else None
-    return _streams.get(device.index)
+    return _streams[device.index]
 
 
 def _draws_alike(device: torch.device, threads: int) -> bool:

@@ -94,9 +94,9 @@ class Step {
   static constexpr bool kRepeats = !kAhead && !kInThrees;
   // Wide states come straight from global memory, since warps would queue to stage so many bytes.
   static constexpr bool kStages = shape_of<M>().narrow();
-  // Others arrive in time for their use, and fetching them earlier only crowds the L2 cache.
+  // Smaller states arrive in time for their use; fetching them earlier only crowds the L2 cache.
   static constexpr bool kPrefetches = !kInShared || shape_of<M>().bytes() > 64;
-  // Those blocks have registers for the built-in model to share its matrices between two lanes.
+  // In threes there are registers for the built-in model to share its matrices between two lanes.
   static constexpr int kLanes = kInThrees && !DrawsFreely<M> ? 2 : M::kLanes;
   // Tiles of slots that are resampled at a time, so that an average tile needs one round.
   static constexpr int kWindow = 2;
@@ -187,7 +187,7 @@ class Step {
     const Stream stream{stream_.key, stream_.time, stream_.filter + own.stream};
     const auto normals = Rows<Real>::from(own.normals, io_.normals, io_);
     const auto prior = [&](int row) {
-      if constexpr (!kStages) WarpTeam::await();  // or the states have been awaited
+      if constexpr (!kStages) WarpTeam::await();  // staged states have been awaited with them
       return block_.log_weights[row];
     };
     const M model(params_, scratch(turn));
@@ -220,10 +220,8 @@ class Step {
 
   __device__ Cumulative weigh(int turn) const {
     const int round = turn & 1, D = io_.state_size;
-
     if (pass_ == StepPass::weighted) {
       const int64_t first = task(turn).first_slot;
-
       if constexpr (kInShared) block_.write_states(io_.out_particles + first * D, D);
       block_.write_log_weights(io_.out_log_weights + first);
       shared_.desk.stand_by(round, block_.workers);

@@ -72,7 +72,7 @@ def _literal(node: Node) -> str:
 
 
 def _is_exact_product(node: Node) -> bool:
-    """Whether it has a power of two for a factor, so that fusing it into a sum changes no bit."""
+    """Whether a factor is a power of two. Within range, fusing it into a sum changes no bit."""
     factors = [float.fromhex(arg.detail) for arg in node.args if arg.op == "constant"]
     return node.varying and node.name == "*" and any(abs(math.frexp(x)[0]) == 0.5 for x in factors)
 
