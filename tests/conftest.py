@@ -93,8 +93,7 @@ def opm_device(request):
 @pytest.fixture(autouse=True)
 def _poison_new_memory(monkeypatch):
     """Fills torch's fresh arrays with NaN, so that an output that is not overwritten shows."""
-    for name in ("_empty_on_cpu", "_empty_on_cuda"):
-        monkeypatch.setattr(torch_adapter, name, torch_adapter._empty)
+    monkeypatch.setattr(torch_adapter.HOST, "allocates_quickly", False)
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False)

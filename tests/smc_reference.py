@@ -5,7 +5,7 @@ import torch
 from scipy import special, stats
 
 from scifuse import _core, smc
-from scifuse._adapters.torch import host
+from scifuse._adapters.torch import HOST
 
 SCHEMES = ["systematic", "stratified", "multinomial", "residual"]
 
@@ -117,7 +117,7 @@ def run(x, log_w, y, A, C, Q, R, normals=None, uniform=None, key=0, t=0, predict
         (normals, uniform, None),
         (key, t, 0, False),
     )
-    return _core.smc_step(host(x), *groups, (1.0, 1.0, predict, True), True)
+    return _core.smc_step(HOST, *groups, (1.0, 1.0, predict, True), True)
 
 
 def resample(log_w, uniform):

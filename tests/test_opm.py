@@ -17,7 +17,7 @@ from opm_reference import (
     relative_error,
 )
 from scifuse import _core
-from scifuse._adapters.torch import host
+from scifuse._adapters.torch import HOST
 
 
 def assert_close_to_exact(result, msa, mask, weights, convention):
@@ -230,9 +230,7 @@ def test_the_core_takes_separate_ranges(opm_device, convention):
     msa, mask, weights = problem(opm_device, torch.float16, (2, 7, 50, 32), c_z=16)
     options = (convention, 1e-5, 1e-3, None, False, False, _core.preferred_opm_path())
     arrays = (msa, mask, *weights)
-    part = _core.outer_product_mean(
-        host(msa), arrays, options, None, False, None, (3, 40), (29, 50)
-    )
+    part = _core.outer_product_mean(HOST, arrays, options, None, False, None, (3, 40), (29, 50))
     assert relative_error(part, exact(msa, mask, weights, convention)[:, 3:40, 29:]) < 2e-3
 
 

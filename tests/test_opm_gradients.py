@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from opm_reference import CONVENTIONS, DTYPES, ours, plain, problem, relative_error
 from scifuse import _core, paths
-from scifuse._adapters.torch import host
+from scifuse._adapters.torch import HOST
 from scifuse.opm._options import WEIGHTS
 
 KEEP, RECOMPUTE = 1 << 40, 0
@@ -356,6 +356,6 @@ def test_the_core_takes_separate_ranges(opm_device):
     options = ("boltz", 1e-5, 1e-3, None, False, False, _core.preferred_opm_path())
     gradient = upstream(msa.new_empty(2, 37, 21, 8))
     found = _core.outer_product_mean_backward(
-        host(msa), (msa, mask, *weights), options, gradient, [True] * 9, None, (3, 40), (29, 50)
+        HOST, (msa, mask, *weights), options, gradient, [True] * 9, None, (3, 40), (29, 50)
     )
     torch.testing.assert_close(found, list(truth.values()))

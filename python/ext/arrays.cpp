@@ -161,28 +161,26 @@ std::optional<Tensor> Viewer::optional(const char* name, nb::handle array) {
   return (*this)(name, array);
 }
 
-Host::Host(const nb::tuple& host, nb::handle like, Device device)
-    : empty_(host[0]),
-      like_(like),
-      rehearses_(host[1].is_none()),
-      knows_device_(!rehearses_ || nb::cast<bool>(host[3])),
-      stream_(rehearses_ ? nullptr : PyLong_AsVoidPtr(nb::handle(host[1]).ptr())),
-      properties_(preferred_properties(device)) {
-  if (device.is_cuda()) return;
-  if (const int threads = nb::cast<int>(host[2]); threads > 0) properties_.threads = threads;
+Host::Host(nb::handle library, nb::handle like, Device device)
+    : empty_(library), like_(like), device_(device), properties_(preferred_properties(device)) {
+  if (nb::try_cast(library, torch_, false)) {
+    stream_ = torch_->stream(device);
+    if (!device.is_cuda()) properties_.threads = torch_->threads();
+  } else if (nb::isinstance<nb::tuple>(library)) {
+    rehearses_ = true;
+    empty_ = library[0];
+    knows_device_ = nb::cast<bool>(library[1]);
+  }
 }
 
 Host::Output Host::allocate(const Shape& shape, DType dtype) const {
   static const auto& names = *[] {
     auto* all = new std::vector<nb::str>;
-    for (int code = 0; code <= static_cast<int>(DType::int64); ++code)
-      all->emplace_back(name_of(static_cast<DType>(code)));
+    for (int code = 0; code < kDTypes; ++code) all->emplace_back(name_of(static_cast<DType>(code)));
     return all;
   }();
-  Shape strides = shape;
-  strides.size = Tensor::contiguous(nullptr, dtype, shape).stride;
-  nb::object array =
-      empty_(like_, to_tuple(shape), to_tuple(strides), names[std::to_underlying(dtype)]);
+  nb::object array = torch_ ? torch_->empty(like_, device_, shape, dtype)
+                            : empty_(like_, to_tuple(shape), names[std::to_underlying(dtype)]);
   const Tensor tensor = Viewer()("the result", array);
   void* data = const_cast<void*>(tensor.data);
   if (!tensor.device.is_cuda() && !rehearses_)
@@ -199,7 +197,7 @@ nb::tuple to_tuple(const Shape& shape) {
 }
 
 DType dtype_named(std::string_view name) {
-  for (int code = 0; code <= static_cast<int>(DType::int64); ++code) {
+  for (int code = 0; code < kDTypes; ++code) {
     if (name == name_of(static_cast<DType>(code))) return static_cast<DType>(code);
   }
   fail<TypeError>("there is no type '", name, "'");

@@ -10,6 +10,7 @@
 #include "gil.h"
 #include "scifuse/opm.h"
 #include "scifuse/smc.h"
+#include "torch_host.h"
 
 namespace scifuse::python {
 
@@ -70,13 +71,12 @@ struct Output {
   }
 };
 
-// What a call has from the adapter of its arrays' library: a tuple of empty(like, shape, strides,
-// dtype), the stream, and the number of threads (0 for the default). A rehearsal, which plans and
-// allocates but does not run, has None for a stream, and then says whether the device is the one
-// that the call will run on.
+// What a call has from its arrays' library: a TorchHost, or else empty(like, shape, dtype), with
+// the default stream and threads. A rehearsal, which plans and allocates but does not run, has a
+// tuple of that function and whether the device is the one that the call will run on.
 class Host {
  public:
-  Host(const nb::tuple& host, nb::handle like, Device device);
+  Host(nb::handle library, nb::handle like, Device device);
 
   const DeviceProperties& properties() const { return properties_; }
   static std::optional<smc::Path> smc_path() { return preferences().smc; }
@@ -99,9 +99,11 @@ class Host {
   }
 
  private:
+  const TorchHost* torch_ = nullptr;
   nb::handle empty_, like_;
-  bool rehearses_, knows_device_;
-  void* stream_;
+  Device device_;
+  bool rehearses_ = false, knows_device_ = true;
+  void* stream_ = nullptr;
   DeviceProperties properties_;
 };
 

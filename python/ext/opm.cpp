@@ -59,13 +59,13 @@ struct Given {
 };
 
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
-auto outer_product_mean(const Tuple& adapter, const Tuple& arrays, const Options& options,
+auto outer_product_mean(const Value& library, const Tuple& arrays, const Options& options,
                         Value residual, bool in_place, Value kept, const Span& rows,
                         const Span& columns) {
   Given<Caller> given(arrays, options, kept, rows, columns);
   opm::Args& args = given.args;
   args.residual = given.view.optional("residual", residual);
-  const typename Caller::Host host(adapter, arrays[0], args.msa.device);
+  const typename Caller::Host host(library, arrays[0], args.msa.device);
   const opm::Plan plan = opm::plan(args, host.properties(), given.prefer);
   const auto result = in_place && args.residual
                           ? typename Caller::Host::Output{Caller::same(residual),
@@ -79,13 +79,13 @@ auto outer_product_mean(const Tuple& adapter, const Tuple& arrays, const Options
 
 // Returns the wanted gradients only. `wanted` is for the alignment and then each weight.
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
-auto outer_product_mean_backward(const Tuple& adapter, const Tuple& arrays, const Options& options,
+auto outer_product_mean_backward(const Value& library, const Tuple& arrays, const Options& options,
                                  Value gradient, const std::array<bool, 9>& wanted, Value kept,
                                  const Span& rows, const Span& columns) {
   Given<Caller> given(arrays, options, kept, rows, columns);
   opm::BackwardArgs args{given.args, given.view("gradient", gradient), {wanted[0]}};
   std::copy(wanted.begin() + 1, wanted.end(), args.wanted.weights.begin());
-  const typename Caller::Host host(adapter, arrays[0], args.forward.msa.device);
+  const typename Caller::Host host(library, arrays[0], args.forward.msa.device);
   const opm::BackwardPlan plan = opm::plan(args, host.properties(), given.prefer);
 
   typename Caller::List found;

@@ -66,7 +66,7 @@ smc::RandomStream random_of(typename Caller::Viewer& view, Value key_array, cons
 // options: process_noise, obs_noise, predict, whether the likelihood is wanted. The normals may be
 // a TorchStream; if that cannot draw them, nothing is done and every result is None.
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
-auto step(const Tuple& adapter, const Tuple& data, const Tuple& arrays, const Tuple& draws,
+auto step(const Value& library, const Tuple& data, const Tuple& arrays, const Tuple& draws,
           const Tuple& random, const Tuple& options, bool want_ancestors) {
   using Output = typename Caller::Host::Output;
   typename Caller::Viewer view;
@@ -87,7 +87,7 @@ auto step(const Tuple& adapter, const Tuple& data, const Tuple& arrays, const Tu
     model->R.scale = Caller::template as<double>(Caller::item(options, 1));
   }
   const bool want_likelihood = Caller::template as<bool>(Caller::item(options, 3));
-  const typename Caller::Host host(adapter, Caller::item(data, 0), args.particles.device);
+  const typename Caller::Host host(library, Caller::item(data, 0), args.particles.device);
   const smc::Plan plan = smc::plan(args, host.properties(), host.smc_path());
   nb::object drawn;
   if constexpr (kFromPython<Caller>) {
@@ -110,14 +110,14 @@ auto step(const Tuple& adapter, const Tuple& data, const Tuple& arrays, const Tu
 }
 
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
-auto resample(const Tuple& adapter, Value log_weights, Value uniform, Value key_array,
+auto resample(const Value& library, Value log_weights, Value uniform, Value key_array,
               const Tuple& random, std::string_view scheme, std::optional<int64_t> num_samples) {
   using Output = typename Caller::Host::Output;
   typename Caller::Viewer view;
   const smc::ResampleArgs args{
       view("log_weights", log_weights), num_samples, smc::scheme_named(scheme),
       random_of<Caller>(view, key_array, random), view.optional("uniform", uniform)};
-  const typename Caller::Host host(adapter, log_weights, args.log_weights.device);
+  const typename Caller::Host host(library, log_weights, args.log_weights.device);
   const smc::Plan plan = smc::plan(args, host.properties(), host.smc_path());
   const Output ancestors = host.allocate(
       plan.batch.followed_by({num_samples.value_or(plan.num_particles)}), DType::int32);
@@ -156,7 +156,7 @@ void check_memory(const smc::Plan& plan, const smc::FilterArgs& args) {
 // data: observations, inputs. start: None, or as smc::Start. `varying` has a bit for each of
 // `arrays`. Returns the arrays of smc::FilterOutputs that `keep` asks for, in order.
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
-auto filter(const Tuple& adapter, const Tuple& data, const Tuple& arrays,
+auto filter(const Value& library, const Tuple& data, const Tuple& arrays,
             const std::optional<Tuple>& start, Value key_array, const Tuple& random,
             unsigned varying, bool starts_before_data, int64_t num_particles,
             std::optional<int64_t> replicates, std::string_view scheme, double ess_threshold,
@@ -187,7 +187,7 @@ auto filter(const Tuple& adapter, const Tuple& data, const Tuple& arrays,
                   view("start.log_likelihood", Caller::item(*start, 2)),
                   view("start.failed_at", Caller::item(*start, 3))};
   }
-  const typename Caller::Host host(adapter, Caller::item(data, 0), args.observations.device);
+  const typename Caller::Host host(library, Caller::item(data, 0), args.observations.device);
   const smc::Plan plan = smc::plan(args, host.properties(), host.smc_path());
   if constexpr (kFromPython<Caller>) {
     if (host.knows_device()) check_memory(plan, args);

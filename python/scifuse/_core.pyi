@@ -2,9 +2,6 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
-# empty(like, shape, strides, dtype), the stream, and the number of threads (0 for the default).
-_Host = tuple[Callable[[Any, tuple[int, ...], tuple[int, ...], str], Any], int, int]
-
 XLA_HANDLERS: dict[str, Any]
 
 class Isa(enum.Enum):
@@ -32,6 +29,15 @@ class KernelKind(enum.Enum):
 
 MAX_COMPONENTS: int
 MAX_ENTRIES: int
+
+class TorchHost:
+    allocates_quickly: bool
+    def __init__(self, torch: Any, /) -> None: ...
+    def is_unwatched(self, tensors: tuple[Any, ...], by_autograd: bool, /) -> bool: ...
+    def are_ready(self, given: tuple[Any, ...], optional: tuple[Any, ...], /) -> bool: ...
+
+# torch's, or else empty(like, shape, dtype).
+_Host = TorchHost | Callable[[Any, tuple[int, ...], str], Any]
 
 class TorchStream:
     def __init__(self, generator: Any, threads: int, /) -> None: ...

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from scifuse import _core
+from scifuse._adapters.torch import are_ready
 from scifuse.opm._options import KEEP_BYTES, allows_int8
 from scifuse.opm._torch import outer_product_mean
 from scifuse.smc import _operators, _torch_stream
@@ -49,31 +50,32 @@ class ParticleFilterStep(nn.Module):
         which is faster; each call then needs a new key.
         """
         buffers = self._buffers
-        A, C = _own(self, "A", buffers), _own(self, "C", buffers)
+        try:  # without the microsecond that a module's own look-up takes
+            A, C = buffers["A"], buffers["C"]
+        except KeyError:
+            A, C = self.A, self.C
         given = (particles, log_weights, observation, A, C)
-        if not agree(given, A.dtype):
+        ready = are_ready(given)
+        if not ready and not agree(given, A.dtype):
             particles, log_weights, observation, A, C = as_tensors(_STEP_INPUTS, given, A)
         Q = R = None
         process_noise, obs_noise = self.process_noise, self.obs_noise
         if not type(process_noise) is type(obs_noise) is float:
             (Q, process_noise), (R, obs_noise) = _noise(process_noise, A), _noise(obs_noise, C)
+            ready = ready and are_ready((A,), (Q, R))
         data, arrays = (particles, log_weights, observation, None), (A, C, Q, R, None, None, None)
         options = (process_noise, obs_noise, True, False)
         if key is None:
-            outputs = _torch_stream.step(data, arrays, options)
+            outputs = _torch_stream.step(data, arrays, options, ready)
         else:
             key_array, key = split_key(key)
-            draws = (None, None, key_array)
-            outputs = _operators.step(data, arrays, draws, (key, 0, 0, False), options)
+            draws, random = (None, None, key_array), (key, 0, 0, False)
+            ready = ready and key_array is None
+            outputs = _operators.step(data, arrays, draws, random, options, ready)
         return outputs[0], outputs[1]
 
     def extra_repr(self) -> str:
         return f"{self.state_dim}, {self.obs_dim}, {self.num_particles}"
-
-
-def _own(module: nn.Module, name: str, store: dict[str, Any]) -> Any:
-    """`getattr(module, name)`, without the microsecond that a module's own look-up takes."""
-    return store[name] if name in store else getattr(module, name)
 
 
 def _noise(deviation: Any, matrix: Tensor) -> tuple[Tensor | None, float]:

@@ -120,10 +120,7 @@ def imported(array: Any) -> Any:
     return array[0].view("bfloat16") if isinstance(array, tuple) else array
 
 
-def _empty(like: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Any:
+def empty(like: Any, shape: tuple[int, ...], dtype: str) -> Any:
     if isinstance(like, _core.DeviceArray):
         return _core.DeviceArray(shape, dtype, like.index)
     return exported(np.empty(shape, _dtype(dtype)))
-
-
-HOST = (_empty, 0, 0)

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
+from scifuse import _core
 from scifuse._adapters import numpy as numpy_adapter
 
 DTYPES = {
@@ -15,12 +17,7 @@ DTYPES = {
     for name in ("float16", "bfloat16", "float32", "float64", "uint8", "int32", "int64")
 }
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
-_guards: Any = torch._C._dynamo.guards
-# Every call asks these, and finding one in `torch._C` takes as long as its answer.
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
-_are_transforms_active = torch._C._are_functorch_transforms_active
-Sizes = tuple[int, ...]
+HOST = _core.TorchHost(torch)
 Function = TypeVar("Function")
 _library = torch.library.Library("scifuse", "DEF")
 
@@ -54,27 +51,6 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
-def _empty(like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Any:
-    return like.new_empty(shape, dtype=DTYPES[dtype])
-
-
-# The quicker calls that torch.compile's own code allocates with. CUDA's uses the current device.
-def _empty_on_cpu(like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Any:
-    return _guards._empty_strided_cpu(shape, strides, DTYPES[dtype])
-
-
-def _empty_on_cuda(like: Tensor, shape: Sizes, strides: Sizes, dtype: str) -> Any:
-    return _guards._empty_strided_cuda(shape, strides, DTYPES[dtype])
-
-
-def host(like: Tensor) -> tuple[Any, int, int]:
-    if not like.is_cuda:
-        return _empty_on_cpu, 0, torch.get_num_threads()
-    index = like.get_device()
-    empty = _empty_on_cuda if index == torch._C._cuda_getDevice() else _empty
-    return empty, torch._C._cuda_getCurrentRawStream(index), 0
-
-
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tensors]
 
@@ -84,7 +60,7 @@ def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
     later, tensors do not show it."""
     if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
         return True
-    return needs_gradient(tensors) or _are_transforms_active()
+    return needs_gradient(tensors) or torch._C._are_functorch_transforms_active()
 
 
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:
@@ -92,7 +68,7 @@ def are_plain(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def is_transformed() -> bool:
-    return forward_ad._current_level >= 0 or _are_transforms_active()
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def is_unwatched(tensors: Sequence[Tensor | None], by_autograd: bool = False) -> bool:
@@ -103,22 +79,19 @@ def is_unwatched(tensors: Sequence[Tensor | None], by_autograd: bool = False) ->
         t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     ):
         raise NotImplementedError("scifuse has no forward-mode derivatives")
-    for t in tensors:
-        if t is not None and (
-            type(t) not in _PLAIN or t.is_neg() or (by_autograd and t.requires_grad)
-        ):
-            return False
-    return not (
-        getattr(tensors[0], "is_meta", False)
-        or _dispatch_modes()
-        or _is_tracing()
-        or _are_transforms_active()
-    )
+    return HOST.is_unwatched(tuple(tensors), by_autograd)
 
 
 def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
     """The dispatcher takes longer than the smallest kernels."""
-    return is_unwatched(tensors, torch.is_grad_enabled())
+    return is_unwatched(tensors, True)
+
+
+def are_ready(given: tuple[Any, ...], optional: tuple[Any, ...] = ()) -> bool:
+    """Whether they can skip the dispatcher, and are all float32 or all float64."""
+    if is_dynamo_compiling() or forward_ad._current_level >= 0:
+        return False
+    return HOST.are_ready(given, optional)
 
 
 def lasts(tensor: Tensor) -> bool:

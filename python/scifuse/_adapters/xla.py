@@ -144,11 +144,11 @@ class Operator:
         """What the call allocates: its results, and then its workspace."""
         found = []
 
-        def empty(like: Any, shape: Shape, strides: Shape, dtype: str) -> _core.Placeholder:
+        def empty(like: Any, shape: Shape, dtype: str) -> _core.Placeholder:
             found.append(jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)))
             return _core.Placeholder(shape, shape, dtype, index, 0)
 
-        getattr(_core, self.name)((empty, None, 0, knows_device), *arguments)
+        getattr(_core, self.name)((empty, knows_device), *arguments)
         return found
 
     def __call__(

@@ -32,7 +32,7 @@ def outer_product_mean(values: tuple[Any, ...], options: Options, inplace: bool)
         check_writable(target, is_array and target.flags.writeable and target.dtype.kind in "fV")
     dense = residual if residual is None else np.ascontiguousarray(residual)
     result = _core.outer_product_mean(
-        adapter.HOST,
+        adapter.empty,
         tuple(map(adapter.exported, arrays)),
         (*options[:3], None, False, options[3], _core.preferred_opm_path()),
         adapter.exported(dense),

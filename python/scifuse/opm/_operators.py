@@ -47,7 +47,7 @@ def run(
 ) -> Any:
     for observe in observers:
         observe()
-    host = adapter.host(arrays[0])
+    host = adapter.HOST
     if residual is None or (residual.is_contiguous() and residual.data_ptr() % 16 == 0):
         return _core.outer_product_mean(
             host, arrays, options, residual, inplace, kept, rows, columns
@@ -87,7 +87,7 @@ forward = adapter.define(
 
 def _backward(gradient: Tensor, kept: Tensor | None, *given: Any) -> list[Tensor]:
     return _core.outer_product_mean_backward(
-        adapter.host(gradient), given[:10], given[10:17], gradient, given[17], kept, *given[18:]
+        adapter.HOST, given[:10], given[10:17], gradient, given[17], kept, *given[18:]
     )
 
 

@@ -16,9 +16,9 @@ from scifuse.smc._linear_gaussian import LinearGaussian
 class Backend:
     """Its `step`, `resample` and `filter` take the arguments of `_core`'s, less the host."""
 
-    step: Any = staticmethod(lambda *groups: _core.smc_step(numpy_adapter.HOST, *groups, False))
-    resample: Any = functools.partial(_core.smc_resample, numpy_adapter.HOST)
-    filter: Any = functools.partial(_core.smc_filter, numpy_adapter.HOST)
+    step: Any = staticmethod(lambda *groups: _core.smc_step(numpy_adapter.empty, *groups, False))
+    resample: Any = functools.partial(_core.smc_resample, numpy_adapter.empty)
+    filter: Any = functools.partial(_core.smc_filter, numpy_adapter.empty)
     traced_step, traced_filter = step, filter
 
     def __init__(self, real: str, device: Any) -> None:

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_map_only
 
 from scifuse import _core
 from scifuse._adapters.torch import (
+    HOST,
     can_skip_dispatcher,
     define,
-    host,
     is_unwatched,
     may_need_gradient,
     needs_gradient,
@@ -35,7 +35,7 @@ def _batch(tensors: Any, ranks: Any) -> Any:
 
 def _run_step(*flat: Any) -> tuple[Tensor, ...]:
     outputs = _core.smc_step(
-        host(flat[0]), flat[:4], flat[4:11], flat[11:14], flat[14:18], flat[18:22], flat[22]
+        HOST, flat[:4], flat[4:11], flat[11:14], flat[14:18], flat[18:22], flat[22]
     )
     return tuple(outputs[0].new_empty(0) if output is None else output for output in outputs)
 
@@ -62,17 +62,16 @@ _step = define(
 torch.library.register_autograd(_step, _gradients.step, setup_context=_gradients.save_step)
 
 
-def step(data: Any, arrays: Any, draws: Any, random: Any, options: Any) -> Any:
-    tensors = data + arrays + draws
-    if can_skip_dispatcher(tensors):
-        return _core.smc_step(host(data[0]), data, arrays, draws, random, options, False)
-    return _step(*data, *arrays[:7], *draws, *random, *options, may_need_gradient(tensors))
+def step(data: Any, arrays: Any, draws: Any, random: Any, options: Any, ready: bool = False) -> Any:
+    """`ready` says that the tensors are known to be."""
+    if ready or can_skip_dispatcher(data + arrays + draws):
+        return _core.smc_step(HOST, data, arrays, draws, random, options, False)
+    wants_ancestors = may_need_gradient(data + arrays + draws)
+    return _step(*data, *arrays[:7], *draws, *random, *options, wants_ancestors)
 
 
 def _run_resample(log_weights: Tensor, uniform: Any, key_array: Any, *rest: Any) -> Any:
-    return _core.smc_resample(
-        host(log_weights), log_weights, uniform, key_array, rest[:4], *rest[4:]
-    )
+    return _core.smc_resample(HOST, log_weights, uniform, key_array, rest[:4], *rest[4:])
 
 
 def _fake_resample(log_weights: Tensor, uniform: Any, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -103,7 +102,7 @@ def resample(log_weights: Tensor, uniform: Any, key_array: Any, random: Any, *op
 def _run_filter(*flat: Any, progress: Any = None) -> Any:
     start = None if flat[11] is None else flat[11:15]
     return _core.smc_filter(
-        host(flat[0]), flat[:2], flat[2:11], start, flat[15], flat[16:20], *flat[20:], progress
+        HOST, flat[:2], flat[2:11], start, flat[15], flat[16:20], *flat[20:], progress
     )
 
 
@@ -160,7 +159,7 @@ def _run_traced(core: Any, groups: tuple[Any, ...], *others: Any) -> Any:
             "an @smc.model needs plain tensors, outside torch.func, torch.export and torch.jit; "
             "for a batch, give its parameters or observations leading axes"
         )
-    run = functools.partial(core, host(tensors[0]), *groups, *others)
+    run = functools.partial(core, HOST, *groups, *others)
     return _gradients.Refusing.apply(run, *tensors) if needs_gradient(tensors) else run()
 
 

@@ -75,12 +75,10 @@ def step(
         raise TypeError("y_prev is for an @smc.model, but model is smc.LinearGaussian")
     if model.time_varying:
         model = model._at(time)
-    tensor_type = model._tensor_type
-    if tensor_type is not None and device is None and dtype is None and inputs is None:
+    if model._tensor_type is not None and device is None and dtype is None and inputs is None:
         # Tensors that need no conversion are the usual case, where every microsecond counts.
-        ready, tensors = (particles, log_weights, observation), on_torch()
-        if tensors.agree(ready, tensor_type) and observation.ndim:
-            outputs = tensors.step((*ready, None), model._arrays, key, random, options)
+        tensors = (particles, log_weights, observation)
+        if outputs := on_torch().step(tensors, model._arrays, key, random, options):
             return StepResult(outputs[0], outputs[1], outputs[2])
 
     data = (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from scifuse._adapters import torch as torch_adapter
+from scifuse._adapters.torch import are_ready
 from scifuse.smc import _operators, _scored
 from scifuse.smc._backend import Backend
 from scifuse.smc._inputs import Input, read, real_type, split_key
@@ -80,10 +81,16 @@ def key_on(device: torch.device, key: Any) -> tuple[Any, int]:
     return split_key(torch.randint(2**63 - 1, (), device=device) if key is None else key)
 
 
-def step(data: Any, arrays: Any, key: Any, random: Any, options: Any) -> Any:
-    """For tensors that `agree`."""
-    key_array, key = key_on(data[0].device, key)
-    return _operators.step(data, arrays, (None, None, key_array), (key, *random), options)
+def step(given: Any, arrays: Any, key: Any, random: Any, options: Any) -> Any:
+    """None unless the particles, weights and observation are tensors that need no conversion."""
+    ready = are_ready(given, arrays)
+    if not (ready or agree(given, arrays[0].dtype)) or not given[2].ndim:
+        return None
+    key_array, key = key_on(given[0].device, key) if key is None else split_key(key)
+    data, draws = (*given, None), (None, None, key_array)
+    return _operators.step(
+        data, arrays, draws, (key, *random), options, ready and key_array is None
+    )
 
 
 def agree(values: tuple[Any, ...], dtype: Any) -> bool:

@@ -1,6 +1,7 @@
 """A step whose noise is `randn_like(particles)` and then `rand`, from torch's generator."""
 
 import _thread
+import functools
 import threading
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from scifuse import _core
-from scifuse._adapters.torch import can_skip_dispatcher, host, is_capturing
+from scifuse._adapters.torch import HOST, is_capturing
 from scifuse.smc import _operators
 
 _NO_KEY = (0, 0, 0, False)
@@ -18,29 +19,32 @@ _HELPERS = ("tqdm_monitor", "InductorSubproc", "subproc_worker_timer")
 _streams: dict[int, Any] = {}
 
 
-def step(data: tuple[Any, ...], arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+def step(data: Any, arrays: Any, options: Any, ready: bool) -> Any:
     particles = data[0]
     # torch's two operators take longer to call than a small step, so the core draws the same.
     if (
-        particles.is_cuda
-        and can_skip_dispatcher(data + arrays)
+        ready
+        and particles.is_cuda
         and torch.get_default_dtype() is torch.float32
         and is_only_drawer()
     ):
         stream = _streams.get(particles.get_device()) or stream_of(particles.device)
         if stream is not None:
             draws = (stream, None, None)
-            outputs = _core.smc_step(host(particles), data, arrays, draws, _NO_KEY, options, False)
+            outputs = _core.smc_step(HOST, data, arrays, draws, _NO_KEY, options, False)
             if outputs[0] is not None:
                 return outputs
-    return _operators.step(data, arrays, (*_draw(*data[:3]), None), _NO_KEY, options)
+    return _operators.step(data, arrays, (*_draw(*data[:3]), None), _NO_KEY, options, ready)
 
 
 def is_only_drawer() -> bool:
     """The core reads the generator and then moves it. A draw in between would be repeated."""
-    if _thread._count() == 0:  # which is far quicker to ask
-        return True
-    return len([thread for thread in threading.enumerate() if thread.name not in _HELPERS]) == 1
+    return _thread._count() == 0 or _are_helpers_but_one(*threading.enumerate())
+
+
+@functools.lru_cache(1)
+def _are_helpers_but_one(*threads: threading.Thread) -> bool:
+    return sum(thread.name not in _HELPERS for thread in threads) == 1
 
 
 def stream_of(device: torch.device) -> Any:
@@ -65,7 +69,7 @@ def _draws_alike(device: torch.device, threads: int) -> bool:
 
     def moved(*draws: Any) -> Any:
         arrays, options = (eye, eye, *[None] * 5), (1.0, 4.0, True, False)
-        return _core.smc_step(host(x), data, arrays, (*draws, None), _NO_KEY, options, False)[0]
+        return _core.smc_step(HOST, data, arrays, (*draws, None), _NO_KEY, options, False)[0]
 
     found = moved(_core.TorchStream(ours, threads), None)
     normals = torch.randn(x.shape, generator=theirs, **like)

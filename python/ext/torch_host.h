@@ -1,0 +1,57 @@
+// What every call on tensors asks of torch. Asked from Python, it takes longer than a small kernel.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+
+#include "scifuse/tensor.h"
+
+namespace scifuse::python {
+
+namespace nb = nanobind;
+
+inline constexpr int kDTypes = static_cast<int>(DType::int64) + 1;
+
+class TorchHost {
+ public:
+  explicit TorchHost(nb::handle torch);
+
+  // Whether no tracer, transform, subclass or lazy sign needs the dispatcher, nor autograd if that
+  // counts. `tensors` may hold None.
+  bool is_unwatched(const nb::tuple& tensors, bool by_autograd) const;
+  // Whether, besides, they are all float32 or all float64. Only `optional` may hold None.
+  bool are_ready(const nb::tuple& given, const nb::tuple& optional) const;
+
+  void* stream(Device device) const;
+  int threads() const;
+  // `like` is on `device`.
+  nb::object empty(nb::handle like, Device device, const Shape& shape, DType dtype) const;
+
+  // False to allocate as `new_empty` does, which torch's deterministic mode fills with NaN.
+  bool allocates_quickly = true;
+
+ private:
+  // An attribute of plain tensors, already looked up.
+  struct Property {
+    nb::object descriptor;
+    descrgetfunc get;
+
+    Property(nb::handle type, const char* name);
+    nb::object of(nb::handle tensor) const;
+  };
+
+  bool is_plain(nb::handle tensor, bool by_autograd) const;
+  bool is_anything_watching(nb::handle tensor) const;
+
+  nb::object tensor_, parameter_, is_neg_;
+  Property requires_grad_, is_meta_, dtype_;
+  nb::object is_grad_enabled_, threads_;
+  std::array<nb::object, 3> watchers_;  // each says whether one is active
+  nb::object current_device_, current_stream_, empty_on_cpu_, empty_on_cuda_;
+  std::array<nb::object, kDTypes> dtypes_;
+};
+
+void bind_torch_host(nb::module_& module);
+
+}  // namespace scifuse::python
