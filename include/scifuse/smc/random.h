@@ -31,6 +31,8 @@ struct StreamTable {
 };
 
 // 32-bit words, one for each lane of a number. Specialised for SIMD batches in cpu/simd.h.
+// multiply() may leave `high` with pairs of lanes exchanged, as exchange() does, which saves it a
+// shuffle. In Philox each high word then meets a low one that is in the same order.
 template <class W>
 struct Words;
 
@@ -49,6 +51,7 @@ struct Words<uint32_t> {
     low = static_cast<uint32_t>(product);
 #endif
   }
+  static SCIFUSE_INLINE uint32_t exchange(uint32_t a) { return a; }
   // As a signed whole number.
   static SCIFUSE_INLINE float whole(uint32_t word) {
     return static_cast<float>(static_cast<int32_t>(word));
@@ -98,6 +101,11 @@ struct Philox {
         word[3] = low0;
       }
     }
+    SCIFUSE_UNROLL
+    for (W(&word)[4] : words) {
+      word[0] = Words<W>::exchange(word[0]);
+      word[2] = Words<W>::exchange(word[2]);
+    }
   }
 };
 
@@ -146,10 +154,15 @@ SCIFUSE_INLINE V unit_interval(const V& whole) {
 // radius, and the second the angle. The tails end at 6.7 standard deviations in float32, 8.6 in
 // float64.
 template <class V>
-SCIFUSE_INLINE V normal_radius(const V& whole) {
+SCIFUSE_INLINE V squared_radius(const V& whole) {
   using M = Math<V>;
   constexpr auto kTwoLn2 = static_cast<typename M::Real>(1.3862943611198906);
-  return M::sqrt(M::abs_log2(unit_interval(whole)) * M::splat(kTwoLn2));
+  return M::abs_log2(unit_interval(whole)) * M::splat(kTwoLn2);
+}
+
+template <class V>
+SCIFUSE_INLINE V normal_radius(const V& whole) {
+  return Math<V>::sqrt(squared_radius(whole));
 }
 
 template <class V>

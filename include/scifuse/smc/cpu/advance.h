@@ -178,13 +178,18 @@ class DrawnNoise {
       }
       draw_wholes(philox_, particle, group, kept + b);
     }
+    // The root is slow, but runs beside the sine and cosine.
     for (int b = 0; b < batches; ++b) {
-      kept[b][0] = normal_radius(kept[b][0]);
-      kept[b][2] = normal_radius(kept[b][2]);
+      kept[b][0] = squared_radius(kept[b][0]);
+      kept[b][2] = squared_radius(kept[b][2]);
     }
     for (int b = 0; b < batches; ++b) {
-      rotate(kept[b][0], kept[b][1]);
-      rotate(kept[b][2], kept[b][3]);
+      SCIFUSE_UNROLL
+      for (int e = 0; e < 4; e += 2) {
+        V radius = Math<V>::sqrt(kept[b][e]);
+        rotate(radius, kept[b][e + 1]);
+        kept[b][e] = radius;
+      }
     }
     drawn_ |= 1U << place_of(group);
   }

@@ -18,21 +18,24 @@ template <class Arch>
 int mark_offspring(int32_t* marks, int base, int low, int high, const TileSlots& slots,
                    const double* cumulative, int begin, int end) {
   using Wide = xsimd::batch<double, Arch>;
+  // The first to reach the tile's total takes every slot that is left.
+  const bool exhausts = cumulative[end - 1] == slots.total;
+  while (end - 1 > begin && cumulative[end - 2] == slots.total) --end;
   // Adding this to a slot leaves its place among the marks in the low bits.
-  const Wide to_marks(0x1.8p52 - base), lowest(low), highest(high), total(slots.total);
+  const Wide to_marks(0x1.8p52 - base), lowest(low), highest(high);
   alignas(64) uint64_t edge[kTile];
   const int aligned = begin & -int{Wide::size};
-  for (int k = aligned; k < end; k += Wide::size) {
-    const Wide weight = Wide::load_unaligned(cumulative + k);
-    const Wide slot = xsimd::min(xsimd::max(xsimd::ceil(slots.position(weight)), lowest), highest);
-    const Wide placed = xsimd::select(weight == total, highest, slot) + to_marks;
+#pragma GCC unroll 2
+  for (int64_t k = aligned; k < end; k += Wide::size) {
+    const Wide slot = xsimd::ceil(slots.position(Wide::load_unaligned(cumulative + k)));
+    const Wide placed = xsimd::min(xsimd::max(slot, lowest), highest) + to_marks;
     xsimd::bitwise_cast<uint64_t>(placed).store_aligned(edge + (k - aligned));
   }
   // A particle with no offspring is overwritten by the next, which starts at the same slot.
   marks[low - base] = begin;
 #pragma GCC unroll 8
   for (int k = begin + 1; k < end; ++k) marks[static_cast<uint32_t>(edge[k - 1 - aligned])] = k;
-  return base + static_cast<int>(static_cast<uint32_t>(edge[end - 1 - aligned]));
+  return exhausts ? high : base + static_cast<int>(static_cast<uint32_t>(edge[end - 1 - aligned]));
 }
 
 template <class Arch>

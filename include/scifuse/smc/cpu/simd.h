@@ -48,9 +48,9 @@ struct Math<xsimd::batch<T, Arch>> {
 
   static SCIFUSE_INLINE void sincos_turns(const V& x, T unit, V& sin, V& cos) {
     // Each half turn flips both signs.
-    const V turns = x * V(unit), shifted = mul_add(turns, V(2), V(kRounder));
+    const V shifted = mul_add(x, V(unit), V(kRounder / 2));
     const V sign = number(bits(shifted) << (8 * sizeof(T) - 1));
-    const V rest = mul_add(shifted - V(kRounder), V(-0.5F), turns), square = rest * rest;
+    const V rest = mul_add(x, V(unit), V(kRounder / 2) - shifted), square = rest * rest;
     if constexpr (kSingle) {
       sin = polynomial(square, 6.283185F, -41.341656F, 81.601006F, -76.54978F, 39.536705F);
       cos = polynomial(square, 1.0F, -19.739182F, 64.93522F, -85.254005F, 56.340637F);
@@ -169,6 +169,8 @@ SCIFUSE_INLINE xsimd::batch<T, Arch> permute(const xsimd::batch<T, Arch>& a,
 }
 
 constexpr int alternating(int k, int size) { return k + k % 2 * size; }
+constexpr int middles_exchanged(int k, int) { return k / 4 * 4 + k % 2 * 2 + k % 4 / 2; }
+constexpr int odd_words(int k, int size) { return k / 4 * 4 + k % 2 * 2 + 1 + k % 4 / 2 * size; }
 
 // A word for each lane of a batch of `Real`. In float64 it is the low half of its lane, where the
 // widening product reads it, and the high half holds rubbish.
@@ -198,12 +200,15 @@ struct Words<xsimd::batch<uint32_t, Arch>> {
     const Wide pairs = xsimd::bitwise_cast<uint64_t>(a),
                even = cpu::multiply_low_words(pairs, Wide(b)),
                odd = cpu::multiply_low_words(pairs >> 32, Wide(b));
-    const auto blend = [](const Wide& x, const Wide& y) {
-      return cpu::permute<cpu::alternating>(xsimd::bitwise_cast<uint32_t>(x),
-                                            xsimd::bitwise_cast<uint32_t>(y));
-    };
-    high = blend(even >> 32, odd);
-    low = sizeof(W) > 16 ? a * W(b) : blend(even, odd << 32);  // SSE2 has no such product
+    const auto words = [](const Wide& x) { return xsimd::bitwise_cast<uint32_t>(x); };
+    const auto singles = [](const Wide& x) { return xsimd::bitwise_cast<float>(x); };
+    high = xsimd::bitwise_cast<uint32_t>(cpu::permute<cpu::odd_words>(singles(even), singles(odd)));
+    // SSE2 has no such product.
+    low = sizeof(W) > 16 ? a * W(b) : cpu::permute<cpu::alternating>(words(even), words(odd << 32));
+  }
+
+  static SCIFUSE_INLINE W exchange(const W& a) {
+    return cpu::permute<cpu::middles_exchanged>(a, a);
   }
 
   static SCIFUSE_INLINE xsimd::batch<float, Arch> whole(const W& word) {
@@ -221,6 +226,8 @@ struct Words<xsimd::batch<uint64_t, Arch>> {
     low = cpu::multiply_low_words(a, W(b));
     high = low >> 32;
   }
+
+  static SCIFUSE_INLINE W exchange(const W& a) { return a; }
 
   static SCIFUSE_INLINE xsimd::batch<double, Arch> whole(const W& high, const W& low) {
     const W mantissa = ((high << 32) | (low & W(0xffffffff))) >> 12;
