@@ -58,7 +58,8 @@ struct Math<float> {
 #endif
 };
 
-// N numbers side by side: a GPU thread's particles, which then share each load of a parameter.
+// N numbers side by side: a GPU thread's particles, or the CPU's batches. They then share each load
+// of a parameter.
 template <class T, int N>
 struct Pack {
   T lane[N];
@@ -91,6 +92,20 @@ struct Math<Pack<T, N>> {
   static SCIFUSE_INLINE V mul_add(const V& a, const V& b, const V& c) {
     return V::from([&](int k) { return Math<T>::mul_add(a.lane[k], b.lane[k], c.lane[k]); });
   }
+};
+
+template <class Number>
+struct Unpacked {
+  using V = Number;
+  static constexpr int kLanes = 1;
+  static SCIFUSE_INLINE V& lane(Number& x, int) { return x; }
+};
+
+template <class T, int N>
+struct Unpacked<Pack<T, N>> {
+  using V = T;
+  static constexpr int kLanes = N;
+  static SCIFUSE_INLINE V& lane(Pack<T, N>& x, int k) { return x.lane[k]; }
 };
 
 // A state's components are read or set in order, in whole runs of this many. A run divides 16.

@@ -9,13 +9,14 @@
 #include "scifuse/smc/samplers.h"
 #include "scifuse/smc/tables.h"
 
-// Repeats a statement for each of the particles that a GPU thread advances together.
-#ifdef __CUDACC__
+// Repeats a statement for each of the particles, or batches of them, that advance together. On the
+// CPU a long program has one, and loops would slow its compiler.
+#if defined(SCIFUSE_LONG_PROGRAM) && !defined(__CUDACC__)
+#define SCIFUSE_EACH if constexpr (constexpr int k = 0; L == 1)
+#else
 #define SCIFUSE_EACH \
   SCIFUSE_UNROLL     \
   for (int k = 0; k < L; ++k)
-#else
-#define SCIFUSE_EACH if constexpr (constexpr int k = 0; L == 1)  // loops would slow the compiler
 #endif
 
 namespace scifuse::smc {
@@ -25,20 +26,6 @@ struct alignas(16) TracedShared {
   Real starts, observed;  // 0 or 1
   double wide[Doubles];
   Real own[Reals];
-};
-
-template <class Number>
-struct Unpacked {
-  using V = Number;
-  static constexpr int kLanes = 1;
-  static SCIFUSE_INLINE V& lane(Number& x, int) { return x; }
-};
-
-template <class T, int N>
-struct Unpacked<Pack<T, N>> {
-  using V = T;
-  static constexpr int kLanes = N;
-  static SCIFUSE_INLINE V& lane(Pack<T, N>& x, int k) { return x.lane[k]; }
 };
 
 template <class Number, int Size, class Noise>

@@ -9,7 +9,7 @@
 namespace scifuse::smc {
 
 inline constexpr int kTile = 1024;
-inline constexpr int kPadding = 16;  // the CPU keeps room for whole batches of its widest vectors
+inline constexpr int kPadding = 32;  // the most particles that the CPU advances together
 // The largest weight of a tile is at most this, so its total is at most 2^52.
 inline constexpr double kWeightUnit = 0x1p42;
 

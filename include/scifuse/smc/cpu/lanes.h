@@ -5,6 +5,15 @@
 
 namespace scifuse::smc::cpu {
 
+// Batches side by side, whose chains then overlap and which share each load of a parameter.
+template <class V, int Batches>
+using Abreast = std::conditional_t<Batches == 1, V, Pack<V, Batches>>;
+
+template <class Number>
+SCIFUSE_INLINE auto& batch_of(Number& x, int n) {
+  return Unpacked<Number>::lane(x, n);
+}
+
 // The range need not be valid memory.
 SCIFUSE_INLINE void prefetch(const void* first, int bytes) {
   for (int k = 0; k < bytes; k += 64) __builtin_prefetch(static_cast<const char*>(first) + k);

@@ -425,6 +425,7 @@ def write(methods: dict[str, Method], real: str, size: int, arrays: int) -> Code
     wide, own = (max(shared.sizes[array], 1) for array in ("wide", "own"))
     scratch_bytes = -(-((2 + own) * real_bytes + 8 * wide) // 16) * 16
     head = [
+        "" if short else "#define SCIFUSE_LONG_PROGRAM",
         '#include "scifuse/smc/traced.h"',
         "namespace scifuse::smc {",
         "struct Program {",

@@ -1,0 +1,125 @@
+// A tile's normals, drawn or given.
+#pragma once
+
+#include "scifuse/smc/cpu/lanes.h"
+
+namespace scifuse::smc::cpu {
+
+// Draws for a run of batches at once, in three short loops. As one chain with the model, each batch
+// would be too long for the processor to overlap with the next.
+template <class V, int Batches>
+class DrawnNoise {
+  using W = WordBatch<typename V::value_type, typename V::arch_type>;
+
+ public:
+  SCIFUSE_INLINE DrawnNoise(const Stream& stream, int first_particle, int count)
+      : stream_(stream), philox_(stream), first_particle_(first_particle), count_(count) {}
+
+  // To the next `Batches`, which come in order.
+  SCIFUSE_INLINE void move_to(int particle) {
+    batch_ = static_cast<unsigned>(particle) / V::size % kBatches;
+    if (batch_ > 0) return;
+    first_ = particle;
+    drawn_ = 0;
+  }
+
+  template <int N>
+  SCIFUSE_INLINE void normals(int group, Abreast<V, Batches> (&z)[N]) const {
+    const int place = place_of(group);
+    if (place >= 0 && (drawn_ >> place & 1) == 0) draw<N>(group);
+    // They lie among the same 32 particles, and so take the same elements.
+    const unsigned own = batch_ * V::size;
+    SCIFUSE_UNROLL
+    for (int n = 0; n < Batches; ++n) {
+      V alone[N];
+      const V* found = alone;
+      if (place < 0) {
+        draw_alone(group, particle(n), alone);
+      } else {
+        found = kept_[place][(own / Sharing<N>::kSpan * 32 + own % 32) / V::size + n] +
+                Sharing<N>::first_element(own);
+      }
+      SCIFUSE_UNROLL
+      for (int k = 0; k < N; ++k) batch_of(z[k], n) = found[k];
+    }
+  }
+
+  SCIFUSE_INLINE const Stream& own_stream() const { return stream_; }
+  SCIFUSE_INLINE W particle_of(int n) const { return counting_from<W>(particle(n)); }
+
+ private:
+  static constexpr int kBatches = 512 / sizeof(V) * 2, kGroups = 8;
+  // More batches overlap more of Philox's chains, until they no longer fit the registers.
+  static constexpr int kTogether = 2;
+
+  static_assert(kBatches * V::size % Sharing<1>::kSpan == 0 && Batches * V::size <= 32);
+
+  // The first groups are kept, and so is the first of each further method.
+  static SCIFUSE_INLINE int place_of(int group) {
+    if (group < kGroups) return group;
+    return group % (1 << kMethodShift) == 0 ? kGroups - 1 + (group >> kMethodShift) : -1;
+  }
+
+  SCIFUSE_INLINE int particle(int n) const {
+    return first_particle_ + first_ + (batch_ + n) * V::size;
+  }
+
+  // For the leaders of Sharing<N>.
+  template <int N>
+  SCIFUSE_COLD void draw(int group) const {
+    constexpr int kSpan = Sharing<N>::kSpan, kLanes = V::size;
+    const int first = first_particle_ + first_, count = smaller(kBatches * kLanes, count_ - first_),
+              batches = ceil_div(count / kSpan * 32 + smaller(count % kSpan, 32), kLanes);
+    auto* const kept = kept_[place_of(group)];
+    for (int b = 0; b < batches; b += kTogether) {
+      W particle[kTogether];
+      SCIFUSE_UNROLL
+      for (int n = 0; n < kTogether; ++n) {
+        const unsigned rank = (b + n) * kLanes;
+        particle[n] = counting_from<W>(first + rank / 32 * kSpan + rank % 32);
+      }
+      draw_wholes(philox_, particle, group, kept + b);
+    }
+    // The root is slow, but runs beside the sine and cosine.
+    for (int b = 0; b < batches; ++b) {
+      kept[b][0] = squared_radius(kept[b][0]);
+      kept[b][2] = squared_radius(kept[b][2]);
+    }
+    for (int b = 0; b < batches; ++b) {
+      SCIFUSE_UNROLL
+      for (int e = 0; e < 4; e += 2) {
+        V radius = Math<V>::sqrt(kept[b][e]);
+        rotate(radius, kept[b][e + 1]);
+        kept[b][e] = radius;
+      }
+    }
+    drawn_ |= 1U << place_of(group);
+  }
+
+  template <int N>
+  SCIFUSE_COLD void draw_alone(int group, int particle, V (&z)[N]) const {
+    draw_normals(stream_, counting_from<W>(Sharing<N>::leader(particle)), group,
+                 Sharing<N>::first_element(particle), z);
+  }
+
+  Stream stream_;
+  Philox<W> philox_;
+  int first_particle_, count_;
+  int first_ = 0;
+  unsigned batch_ = 0;
+  mutable unsigned drawn_ = 0;  // a bit for each group
+  mutable V kept_[kGroups + 2][kBatches][4];
+};
+
+template <class V, int Capacity>
+struct GivenNoise {
+  RegisterState<V, Capacity> state;
+
+  SCIFUSE_INLINE void normals(int group, V (&z)[4]) const {
+    constexpr int kGroup = smaller(4, Capacity);
+    SCIFUSE_UNROLL
+    for (int k = 0; k < kGroup; ++k) z[k] = state[4 * group + k];
+  }
+};
+
+}  // namespace scifuse::smc::cpu
