@@ -94,6 +94,25 @@ def test_sums_of_products_are_rounded_as_numpys(device, dtype):
     np.testing.assert_array_equal(found, sums_of_products(None, a, b))
 
 
+def quotients(rng, a, b):
+    return a / b, 1 / b
+
+
+def test_float32_quotients_are_numpys(device):
+    rng = np.random.default_rng(0)
+    edges = [*EDGES, -0.0, 3e38, -2e38, 1e-38, 1e-42]
+    whole, divisor = rng.integers(1, 4096, (2, 3000))
+    spread = rng.normal(size=(2, 3000)) * 10 ** rng.uniform(-15, 15, (2, 3000))
+    pairs = np.array(list(itertools.product(edges, edges))).T, [whole * divisor, divisor], spread
+    a, b = np.concatenate(pairs, 1).astype("float32")
+    found = on_particles(quotients, (a, b), 2, device, "float32")
+    with np.errstate(all="ignore"):
+        expected = np.array(quotients(None, a, b))
+    np.testing.assert_array_equal(found[0, -6000:-3000], whole)
+    np.testing.assert_allclose(found, expected, rtol=2**-23, atol=1e-44)
+    assert (found != expected)[:, -3000:].sum() <= 1
+
+
 def random_expression(rng, depth):
     """A function of four numbers that stays finite."""
     if depth == 0:

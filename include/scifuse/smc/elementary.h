@@ -65,6 +65,47 @@ SCIFUSE_INLINE V reciprocal(const V& x) {
   return V(1) / x;
 }
 
+#ifdef __CUDA_ARCH__
+static __device__ __noinline__ float unless_unusual(float quick, float dividend, float divisor) {
+  return ::fabsf(quick) > 0 ? quick : dividend / divisor;
+}
+#endif
+
+// For particles that advance together; `quotient` first holds the dividend. A GPU's own float32
+// division takes ten instructions and a branch for each. This gives the same but for one quotient
+// in millions, which is a neighbour, and never for one that a float32 holds exactly.
+template <class V, int L>
+SCIFUSE_INLINE void divide(V (&quotient)[L], const V (&divisor)[L]) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kIsSingle<V>) {
+    constexpr int kRun = smaller(L, 4);  // more would spill
+    SCIFUSE_UNROLL
+    for (int first = 0; first < L; first += kRun) {
+      V quick[kRun];
+      bool usual = true;
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kRun; ++k) {
+        const V a = quotient[first + k], b = divisor[first + k];
+        V inverse;
+        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+        quick[k] = ::fmaf(::fmaf(-b, a * inverse, a), inverse, a * inverse);
+        usual &= ::fabsf(quick[k]) > 0;
+      }
+      if (!usual) [[unlikely]] {
+        SCIFUSE_UNROLL
+        for (int k = 0; k < kRun; ++k)
+          quick[k] = unless_unusual(quick[k], quotient[first + k], divisor[first + k]);
+      }
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kRun; ++k) quotient[first + k] = quick[k];
+    }
+    return;
+  }
+#endif
+  SCIFUSE_UNROLL
+  for (int k = 0; k < L; ++k) quotient[k] /= divisor[k];
+}
+
 // The constant comes first.
 template <class V, class... Higher>
 SCIFUSE_INLINE V polynomial(const V& x, double constant, Higher... higher) {

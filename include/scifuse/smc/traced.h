@@ -120,7 +120,14 @@ class Traced {
       own.run(0, [&] { Program::transition(params_, shared_, own); });
     }
     own.run(2, [&] { Program::report(params_, shared_, own); });
-    if (observed) Program::log_likelihood(params_, shared_, own);
+    if (observed) {
+      Program::log_likelihood(params_, shared_, own);
+    } else {
+#ifdef __CUDA_ARCH__
+      // Adds zero. With nothing to do here, the zeros would be loaded before the branch.
+      SCIFUSE_EACH own.log_weight[k] += *static_cast<const volatile Real*>(&shared_.observed);
+#endif
+    }
 
     Number result = zero;
     for_components<0, round_up(larger(Width, kSize), run_of<Next>())>(

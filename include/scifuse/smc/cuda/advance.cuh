@@ -80,6 +80,13 @@ struct Noise {
   __device__ uint32_t particle_of(int k) const { return particle.lane[k]; }
 };
 
+// A prior that takes one branch for all of a thread's particles, in place of a load for each.
+template <class Real>
+struct EqualOrKept {
+  bool is_equal;
+  Real equal;
+};
+
 // A block's dynamic shared memory, and the `count` particles from `first` that it holds.
 // With `Ahead`, advance() takes each particle's first normals from draw_ahead(). A warp that owns
 // chunks owns `Chunks` of them.
@@ -153,6 +160,18 @@ struct Block {
     }
   }
 
+  template <class Prior>
+  __device__ void add_prior(const Index& row, const Pack<Real, Lanes>& to, Prior prior) const {
+    SCIFUSE_UNROLL
+    for (int k = 0; k < Lanes; ++k) log_weights[row.lane[k]] = prior(row.lane[k]) + to.lane[k];
+  }
+
+  __device__ void add_prior(const Index& row, const Pack<Real, Lanes>& to,
+                            EqualOrKept<Real> prior) const {
+    if (!prior.is_equal) return add_prior(row, to, [&](int own) { return log_weights[own]; });
+    add_prior(row, to, [&](int) { return prior.equal; });
+  }
+
   // Moves the states load(rows) on to those rows of `to`, and leaves prior(row) plus each one's
   // log-likelihood in `log_weights`.
   template <class Load, class To, class Prior>
@@ -179,9 +198,7 @@ struct Block {
         StreamedState next(to, own, slabs());
         log_likelihood = smc::advance(model, predict, to.width, state, next, noise);
       }
-      SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k)
-        log_weights[row.lane[k]] = prior(row.lane[k]) + log_likelihood.lane[k];
+      add_prior(row, log_likelihood, prior);
     }
     if (end < limit) {
       SCIFUSE_NO_UNROLL

@@ -48,10 +48,10 @@ __device__ void mark_offspring(Mark mark, int low, int high, const TileSlots& sl
 }
 
 // Marks in the block's own memory, where marks[0] stands for slot `first`.
-template <class Index>
+template <int Unit = 1, class Index>
 __device__ auto marks_from(Index* marks, int first) {
   return [slot_zero = marks - first](int slot, int particle, bool wanted) {
-    if (wanted) slot_zero[slot] = static_cast<Index>(particle);
+    if (wanted) slot_zero[slot] = static_cast<Index>(Unit * particle);
   };
 }
 

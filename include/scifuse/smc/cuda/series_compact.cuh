@@ -88,6 +88,8 @@ class CompactSeries {
   using Index = Pack<int, kOwn>;
   using States = RegisterState<Pack<Real, kOwn>, M::kWidth>;
   using Mark = unsigned short;
+  // Where it fits, a mark is its state's offset in bytes, which saves computing the address.
+  static constexpr int kMarkUnit = shape_of<M>().bytes() == 4 ? 4 : 1;
 
   // Takes what the model would store.
   struct Held {
@@ -144,13 +146,11 @@ class CompactSeries {
                              scratch(block_.warp));
   }
 
-  // A warp's rows in any order, and so with no conflict between banks.
-  template <class T>
-  __device__ void fill(T* array, T value) const {
-    constexpr int N = 16 / sizeof(T);
-    auto* const own = reinterpret_cast<Vector<T, N>*>(array + first_row(0)) + lane_index();
+  // A warp's, in any order, and so with no conflict between banks.
+  __device__ void clear_marks() const {
+    auto* const own = reinterpret_cast<Vector<Mark, 8>*>(marks() + first_row(0)) + lane_index();
     SCIFUSE_UNROLL
-    for (int k = 0; k < kChunks * kChunk / N; k += 32) own[k] = splat<N>(value);
+    for (int c = 0; c < kChunks; ++c) own[32 * c] = {};
   }
 
   __device__ Mark* marks() const { return reinterpret_cast<Mark*>(block_.marks); }
@@ -163,7 +163,7 @@ class CompactSeries {
     const Real peak = warp_max(fmax(peak_of(log_weights_[0]), peak_of(log_weights_[1])));
     if (lane_index() < kChunks)
       shared_.reduction[tile()].peak.element[in_tile(lane_index())] = peak;
-    fill(marks(), Mark{});
+    clear_marks();
     if (io_.mean) summary(tile()).reset(in_tile(0));
     __syncthreads();
   }
@@ -257,8 +257,8 @@ class CompactSeries {
     for (int c = 0; c < kChunks; ++c) {
       const Cumulative cumulative = shared_.reduction[tile()].within_tile(
           {running_sum(afresh(weighed[c].weights)), weighed[c].before}, in_tile(c));
-      mark_offspring<kChunks * kChunk>(marks_from(marks(), 0), slots.begin, slots.end, slots,
-                                       cumulative,
+      mark_offspring<kChunks * kChunk>(marks_from<kMarkUnit>(marks(), 0), slots.begin, slots.end,
+                                       slots, cumulative,
                                        (warp_index() + c) * kChunk + BlockTeam::rank() * kItems);
     }
   }
@@ -267,11 +267,18 @@ class CompactSeries {
     return Index::from([&](int k) { return striped_row(k, first_row(0)); });
   }
 
-  // Returns the states of the slots' ancestors, and leaves their prior log-weights.
+  // Returns the states of the slots' ancestors.
   __device__ States inherit() const {
-    fill(block_.log_weights, io_.equal_log_weight);
     fill_gaps_of_two(marks() + first_row(0));
-    return block_.states.load(Index::from([&](int k) { return marks()[own_rows().lane[k]]; }));
+    const auto marked = Index::from([&](int k) { return marks()[own_rows().lane[k]]; });
+    if constexpr (kMarkUnit == 1) {
+      return block_.states.load(marked);
+    } else {
+      // Unless the offset is opaque, the base is added by an instruction of its own.
+      const auto* const bytes = reinterpret_cast<const char*>(block_.states.data);
+      return {Pack<Real, kOwn>::from(
+          [&](int k) { return *reinterpret_cast<const Real*>(bytes + afresh(marked.lane[k])); })};
+    }
   }
 
   __device__ void lower_weights() const {
@@ -284,7 +291,7 @@ class CompactSeries {
     const auto run_model = [&](auto load, const auto& to) {
       const Stream stream = uniform(stream_at(step));
       block_.advance(M(params_, scratch(clerk)), 0, io_.predicts(stream), stream, nullptr, load, to,
-                     [&](int row) { return block_.log_weights[row]; });
+                     EqualOrKept<Real>{resample, io_.equal_log_weight});
       offer_peaks();
     };
     if (!resample) lower_weights();

@@ -240,6 +240,8 @@ class _Writer:
                 self._local(node)
             elif _is_seldom_taken(node):
                 self._branch(node)
+            elif node.varying and node.name == "/":
+                self._divide(node)
             elif node.op != "carry":
                 self._define(self.name(node), node, self._expression(node))
                 if node.op in (*REJECTING, "uniform"):
@@ -255,6 +257,12 @@ class _Writer:
         for own in _seldom_part(node):
             self._define(self.name(own), own, self._expression(own))
         self.lines.append(f"SCIFUSE_EACH {name}[k] = {self.use(yes, True)}; }}")
+
+    def _divide(self, node: Node) -> None:
+        name = self.name(node)
+        for own, arg in zip((name, f"{name}d"), node.args, strict=True):
+            self._define(own, node, self.use(arg, True))
+        self.lines[-2:] = [" ".join([*self.lines[-2:], f"fn::divide({name}, {name}d);"])]
 
     def _local(self, node: Node) -> None:
         name, count, lane = self.name(node), len(node.args), "[k]" * node.varying
