@@ -163,13 +163,26 @@ std::optional<Tensor> Viewer::optional(const char* name, nb::handle array) {
 
 Host::Host(nb::handle library, nb::handle like, Device device)
     : empty_(library), like_(like), device_(device), properties_(preferred_properties(device)) {
-  if (nb::try_cast(library, torch_, false)) {
-    stream_ = torch_->stream(device);
-    if (!device.is_cuda()) properties_.threads = torch_->threads();
+  if (nb::isinstance<TorchHost>(library)) {
+    use(nb::cast<const TorchHost&>(library));
   } else if (nb::isinstance<nb::tuple>(library)) {
     rehearses_ = true;
     empty_ = library[0];
     knows_device_ = nb::cast<bool>(library[1]);
+  }
+}
+
+Host::Host(const TorchHost& torch, nb::handle like, Device device)
+    : like_(like), device_(device), properties_(preferred_properties(device)) {
+  use(torch);
+}
+
+void Host::use(const TorchHost& torch) {
+  torch_ = &torch;
+  if (device_.is_cuda()) {
+    stream_ = torch.stream(device_);
+  } else {
+    properties_.threads = torch.threads();
   }
 }
 

@@ -77,6 +77,7 @@ struct Output {
 class Host {
  public:
   Host(nb::handle library, nb::handle like, Device device);
+  Host(const TorchHost& torch, nb::handle like, Device device);
 
   const DeviceProperties& properties() const { return properties_; }
   static std::optional<smc::Path> smc_path() { return preferences().smc; }
@@ -99,6 +100,8 @@ class Host {
   }
 
  private:
+  void use(const TorchHost& torch);
+
   const TorchHost* torch_ = nullptr;
   nb::handle empty_, like_;
   Device device_;

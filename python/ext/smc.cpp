@@ -20,12 +20,6 @@ Program* program_in(nb::handle value) {
 }
 Program* program_in(const xla::Value& value) { return value.program(); }
 
-const TorchStream* torch_stream_in(nb::handle value) {
-  return !value.is_none() && nb::isinstance<TorchStream>(value) ? &nb::cast<TorchStream&>(value)
-                                                                : nullptr;
-}
-const TorchStream* torch_stream_in(const xla::Value&) { return nullptr; }
-
 // Compiling for the CPU can fail, which is better said before XLA runs the call.
 void compile_ahead(const Host& host, const smc::ModelArgs& model, const smc::Plan& plan) {
   const auto* custom = std::get_if<smc::CustomModelArgs>(&model);
@@ -62,15 +56,30 @@ smc::RandomStream random_of(typename Caller::Viewer& view, Value key_array, cons
   return stream;
 }
 
+// Returns the particles, the weights and, if they are wanted, the likelihood and the ancestors.
+template <class AnyHost>
+auto run_step(const AnyHost& host, const smc::Plan& plan, const smc::StepArgs& args,
+              bool want_likelihood, bool want_ancestors) {
+  using Output = typename AnyHost::Output;
+  const Shape slots = plan.batch.followed_by({plan.num_particles});
+  std::array<Output, 4> all{
+      host.allocate(slots.followed_by({args.particles.shape.from_end(1)}), plan.dtype),
+      host.allocate(slots, plan.dtype),
+      want_likelihood ? host.allocate(plan.batch, DType::float64) : Output{},
+      want_ancestors ? host.allocate(slots, DType::int32) : Output{}};
+  const smc::StepOutputs outputs{all[0].data, all[1].data, all[2].template as<double>(),
+                                 all[3].template as<int32_t>()};
+  host.run(plan.workspace_bytes,
+           [&](const Resources& resources) { smc::run(plan, args, outputs, resources); });
+  return all;
+}
+
 // data: particles, log_weights, observation, inputs. draws: normals, uniform, the key's array.
-// options: process_noise, obs_noise, predict, whether the likelihood is wanted. The normals may be
-// a TorchStream; if that cannot draw them, nothing is done and every result is None.
+// options: process_noise, obs_noise, predict, whether the likelihood is wanted.
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
 auto step(const Value& library, const Tuple& data, const Tuple& arrays, const Tuple& draws,
           const Tuple& random, const Tuple& options, bool want_ancestors) {
-  using Output = typename Caller::Host::Output;
   typename Caller::Viewer view;
-  const TorchStream* const torch_stream = torch_stream_in(Caller::item(draws, 0));
   smc::StepArgs args{
       .model = model_of<Caller>(view, arrays),
       .particles = view("particles", Caller::item(data, 0)),
@@ -78,7 +87,7 @@ auto step(const Value& library, const Tuple& data, const Tuple& arrays, const Tu
       .observation = view("observation", Caller::item(data, 2)),
       .inputs = view.optional("inputs", Caller::item(data, 3)),
       .random = random_of<Caller>(view, Caller::item(draws, 2), random),
-      .normals = torch_stream ? std::nullopt : view.optional("normals", Caller::item(draws, 0)),
+      .normals = view.optional("normals", Caller::item(draws, 0)),
       .uniform = view.optional("uniform", Caller::item(draws, 1)),
       .predict = Caller::template as<bool>(Caller::item(options, 2)),
   };
@@ -89,24 +98,42 @@ auto step(const Value& library, const Tuple& data, const Tuple& arrays, const Tu
   const bool want_likelihood = Caller::template as<bool>(Caller::item(options, 3));
   const typename Caller::Host host(library, Caller::item(data, 0), args.particles.device);
   const smc::Plan plan = smc::plan(args, host.properties(), host.smc_path());
-  nb::object drawn;
-  if constexpr (kFromPython<Caller>) {
-    compile_ahead(host, args.model, plan);
-    if (torch_stream) drawn = torch_stream->draw(host, plan, args);
-    if (torch_stream && !drawn.is_valid()) return Caller::tuple(drawn, drawn, drawn, drawn);
-  }
-
-  const Shape slots = plan.batch.followed_by({plan.num_particles});
-  const Output states =
-      host.allocate(slots.followed_by({args.particles.shape.from_end(1)}), plan.dtype);
-  const Output weights = host.allocate(slots, plan.dtype);
-  const Output likelihood = want_likelihood ? host.allocate(plan.batch, DType::float64) : Output{};
-  const Output ancestors = want_ancestors ? host.allocate(slots, DType::int32) : Output{};
-  const smc::StepOutputs outputs{states.data, weights.data, likelihood.template as<double>(),
-                                 ancestors.template as<int32_t>()};
-  host.run(plan.workspace_bytes,
-           [&](const Resources& resources) { smc::run(plan, args, outputs, resources); });
+  if constexpr (kFromPython<Caller>) compile_ahead(host, args.model, plan);
+  const auto [states, weights, likelihood, ancestors] =
+      run_step(host, plan, args, want_likelihood, want_ancestors);
   return Caller::tuple(states.array, weights.array, likelihood.array, ancestors.array);
+}
+
+// The usual call of nn.ParticleFilterStep, with no Python around it. `draws` is a key or a
+// TorchStream. If any argument needs converting, or the dispatcher, it does nothing and gives None.
+nb::object module_step(const TorchHost& torch, nb::handle particles, nb::handle log_weights,
+                       nb::handle observation, nb::handle A, nb::handle C, nb::handle process_noise,
+                       nb::handle obs_noise, nb::handle draws) {
+  int64_t key = 0;
+  const TorchStream* stream = nullptr;
+  const bool can_draw = PyLong_CheckExact(draws.ptr())
+                            ? nb::try_cast(draws, key)
+                            : nb::try_cast(draws, stream, false) && stream;
+  if (!can_draw || !Python::is_real(process_noise) || !Python::is_real(obs_noise) ||
+      !torch.are_ready({particles, log_weights, observation, A, C}))
+    return nb::none();
+
+  Viewer view;
+  smc::StepArgs args{
+      .model = smc::LinearGaussianArgs{.A = view("A", A),
+                                       .C = view("C", C),
+                                       .Q = {.scale = nb::cast<double>(process_noise)},
+                                       .R = {.scale = nb::cast<double>(obs_noise)}},
+      .particles = view("particles", particles),
+      .log_weights = view("log_weights", log_weights),
+      .observation = view("observation", observation),
+      .random = {static_cast<uint64_t>(key)}};
+  const Host host(torch, particles, args.particles.device);
+  const smc::Plan plan = smc::plan(args, host.properties(), Host::smc_path());
+  const nb::object drawn = stream ? stream->draw(host, plan, args) : nb::none();
+  if (!drawn.is_valid()) return nb::none();
+  const auto outputs = run_step(host, plan, args, false, false);
+  return nb::make_tuple(outputs[0].array, outputs[1].array);
 }
 
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
@@ -240,6 +267,7 @@ void bind_smc(nb::module_& module) {
   const auto any = nb::arg().none();
   const nb::arg value;
   module.def("smc_step", &step<Python>);
+  module.def("smc_module_step", &module_step, value, any, any, any, any, any, any, any, any);
   module.def("smc_resample", &resample<Python>, value, any, any, any, value, value, any);
   module.def("smc_filter", &filter<Python>, value, value, value, any, any, value, value, value,
              value, any, value, value, value, any);

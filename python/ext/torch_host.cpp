@@ -30,7 +30,8 @@ TorchHost::TorchHost(nb::handle torch)
       is_meta_(tensor_, "is_meta"),
       dtype_(tensor_, "dtype"),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
-      threads_(torch.attr("get_num_threads")) {
+      threads_(torch.attr("get_num_threads")),
+      forward_ad_(torch.attr("autograd").attr("forward_ad")) {
   const nb::object native = torch.attr("_C"), guards = native.attr("_dynamo").attr("guards");
   watchers_ = {native.attr("_len_torch_dispatch_stack"), native.attr("_is_tracing"),
                native.attr("_are_functorch_transforms_active")};
@@ -62,7 +63,7 @@ bool TorchHost::is_unwatched(const nb::tuple& tensors, bool by_autograd) const {
   return !is_anything_watching(tensors[0]);
 }
 
-bool TorchHost::are_ready(const nb::tuple& given, const nb::tuple& optional) const {
+bool TorchHost::are_ready(std::initializer_list<nb::handle> given, nb::handle optional) const {
   nb::object common;
   const auto agrees = [&](nb::handle tensor) {
     if (!is_plain(tensor, true)) return false;
@@ -71,37 +72,55 @@ bool TorchHost::are_ready(const nb::tuple& given, const nb::tuple& optional) con
     return common.is(dtypes_[std::to_underlying(DType::float32)]) ||
            common.is(dtypes_[std::to_underlying(DType::float64)]);
   };
-  for (const nb::handle tensor : given) {
-    if (!agrees(tensor)) return false;
+  if (!std::ranges::all_of(given, agrees)) return false;
+  if (optional.is_valid()) {
+    for (const nb::handle tensor : nb::borrow<nb::tuple>(optional)) {
+      if (!tensor.is_none() && !agrees(tensor)) return false;
+    }
   }
-  for (const nb::handle tensor : optional) {
-    if (!tensor.is_none() && !agrees(tensor)) return false;
-  }
-  return !is_anything_watching(given[0]);
+  return nb::cast<int>(forward_ad_.attr(forward_level_)) < 0 &&
+         !is_anything_watching(*given.begin());
 }
 
 void* TorchHost::stream(Device device) const {
-  return device.is_cuda() ? PyLong_AsVoidPtr(current_stream_(device.cuda_index).ptr()) : nullptr;
+  return PyLong_AsVoidPtr(current_stream_(device.cuda_index).ptr());
 }
 
 int TorchHost::threads() const { return nb::cast<int>(threads_()); }
 
-nb::object TorchHost::empty(nb::handle like, Device device, const Shape& shape, DType dtype) const {
-  const nb::handle type = dtypes_[std::to_underlying(dtype)];
-  if (!allocates_quickly ||
-      (device.is_cuda() && nb::cast<int>(current_device_()) != device.cuda_index))
-    return like.attr("new_empty")(to_tuple(shape), nb::arg("dtype") = type);
+nb::object TorchHost::arguments_for(const Shape& shape, DType dtype) const {
+  for (const Request& request : requests_) {
+    if (request.arguments.is_valid() && request.dtype == dtype && request.shape == shape)
+      return request.arguments;
+  }
   Shape strides = shape;
   strides.size = Tensor::contiguous(nullptr, dtype, shape).stride;
-  return (device.is_cuda() ? empty_on_cuda_ : empty_on_cpu_)(to_tuple(shape), to_tuple(strides),
-                                                             type);
+  nb::object arguments =
+      nb::make_tuple(to_tuple(shape), to_tuple(strides), dtypes_[std::to_underlying(dtype)]);
+  requests_[oldest_++ % requests_.size()] = {shape, dtype, arguments};
+  return arguments;
+}
+
+nb::object TorchHost::empty(nb::handle like, Device device, const Shape& shape, DType dtype) const {
+  const nb::object arguments = arguments_for(shape, dtype);
+  const bool elsewhere = device.is_cuda() && cuda_device_count() > 1 &&
+                         nb::cast<int>(current_device_()) != device.cuda_index;
+  if (elsewhere || !allocates_quickly)
+    return like.attr("new_empty")(arguments[0], nb::arg("dtype") = arguments[2]);
+  const nb::handle allocate = device.is_cuda() ? empty_on_cuda_ : empty_on_cpu_;
+  PyObject* tensor = PyObject_Call(allocate.ptr(), arguments.ptr(), nullptr);
+  if (!tensor) throw nb::python_error();
+  return nb::steal(tensor);
 }
 
 void bind_torch_host(nb::module_& module) {
   nb::class_<TorchHost>(module, "TorchHost")
       .def(nb::init<nb::handle>())
       .def("is_unwatched", &TorchHost::is_unwatched)
-      .def("are_ready", &TorchHost::are_ready)
+      .def("are_ready",
+           [](const TorchHost& self, const nb::tuple& data, const nb::tuple& model) {
+             return self.are_ready({data[0], data[1], data[2]}, model);
+           })
       .def_rw("allocates_quickly", &TorchHost::allocates_quickly);
 }
 

@@ -20,8 +20,8 @@ class TorchHost {
   // Whether no tracer, transform, subclass or lazy sign needs the dispatcher, nor autograd if that
   // counts. `tensors` may hold None.
   bool is_unwatched(const nb::tuple& tensors, bool by_autograd) const;
-  // Whether, besides, they are all float32 or all float64. Only `optional` may hold None.
-  bool are_ready(const nb::tuple& given, const nb::tuple& optional) const;
+  // Whether, besides, they are all float32 or all float64, and so are any of `optional`.
+  bool are_ready(std::initializer_list<nb::handle> given, nb::handle optional = {}) const;
 
   void* stream(Device device) const;
   int threads() const;
@@ -41,15 +41,26 @@ class TorchHost {
     nb::object of(nb::handle tensor) const;
   };
 
+  nb::object arguments_for(const Shape& shape, DType dtype) const;
   bool is_plain(nb::handle tensor, bool by_autograd) const;
   bool is_anything_watching(nb::handle tensor) const;
 
   nb::object tensor_, parameter_, is_neg_;
   Property requires_grad_, is_meta_, dtype_;
-  nb::object is_grad_enabled_, threads_;
+  nb::object is_grad_enabled_, threads_, forward_ad_;
+  nb::str forward_level_{"_current_level"};
   std::array<nb::object, 3> watchers_;  // each says whether one is active
   nb::object current_device_, current_stream_, empty_on_cpu_, empty_on_cuda_;
   std::array<nb::object, kDTypes> dtypes_;
+
+  // The last few results' arguments. Building them takes a quarter of an allocation.
+  struct Request {
+    Shape shape;
+    DType dtype;
+    nb::object arguments;
+  };
+  mutable std::array<Request, 8> requests_{};
+  mutable unsigned oldest_ = 0;
 };
 
 void bind_torch_host(nb::module_& module);

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from scifuse import _core
-from scifuse._adapters.torch import are_ready
+from scifuse._adapters.torch import HOST
 from scifuse.opm._options import KEEP_BYTES, allows_int8
 from scifuse.opm._torch import outer_product_mean
 from scifuse.smc import _operators, _torch_stream
@@ -54,24 +55,23 @@ class ParticleFilterStep(nn.Module):
             A, C = buffers["A"], buffers["C"]
         except KeyError:
             A, C = self.A, self.C
-        given = (particles, log_weights, observation, A, C)
-        ready = are_ready(given)
-        if not ready and not agree(given, A.dtype):
-            particles, log_weights, observation, A, C = as_tensors(_STEP_INPUTS, given, A)
-        Q = R = None
         process_noise, obs_noise = self.process_noise, self.obs_noise
-        if not type(process_noise) is type(obs_noise) is float:
-            (Q, process_noise), (R, obs_noise) = _noise(process_noise, A), _noise(obs_noise, C)
-            ready = ready and are_ready((A,), (Q, R))
+        if not is_dynamo_compiling():
+            source = _torch_stream.for_core(A) if key is None else key
+            if found := _core.smc_module_step(
+                HOST, particles, log_weights, observation, A, C, process_noise, obs_noise, source
+            ):
+                return found
+
+        given = (particles, log_weights, observation, A, C)
+        if not agree(given, A.dtype):
+            particles, log_weights, observation, A, C = as_tensors(_STEP_INPUTS, given, A)
+        (Q, process_noise), (R, obs_noise) = _noise(process_noise, A), _noise(obs_noise, C)
         data, arrays = (particles, log_weights, observation, None), (A, C, Q, R, None, None, None)
+        key_array, number = split_key(0 if key is None else key)
+        draws = _torch_stream.draw(*data[:3]) if key is None else (None, None)
         options = (process_noise, obs_noise, True, False)
-        if key is None:
-            outputs = _torch_stream.step(data, arrays, options, ready)
-        else:
-            key_array, key = split_key(key)
-            draws, random = (None, None, key_array), (key, 0, 0, False)
-            ready = ready and key_array is None
-            outputs = _operators.step(data, arrays, draws, random, options, ready)
+        outputs = _operators.step(data, arrays, (*draws, key_array), (number, 0, 0, False), options)
         return outputs[0], outputs[1]
 
     def extra_repr(self) -> str:

@@ -44,24 +44,28 @@ Shape broadcast_batch(std::span<const Batched> arrays) {
   const char* name = arrays.front().name;
   double count = 1;
   for (int axis = 1; axis <= batch.rank; ++axis) {
-    const Batched* setter = &arrays.front();
+    const Batched* setter = nullptr;
+    int64_t size = 1;
     for (const Batched& array : arrays) {
-      if (size_at(*setter, axis) == 1) setter = &array;
-      if (size_at(array, axis) != 1 && size_at(array, axis) != size_at(*setter, axis)) {
+      const int64_t own = size_at(array, axis);
+      if (own == 1 || own == size) continue;
+      if (setter) {
         fail<ValueError>(array.name, " has shape ", array.tensor->shape,
                          ", whose batch axes do not broadcast with those of ", setter->name, ", ",
                          setter->tensor->shape);
       }
+      setter = &array;
+      size = own;
     }
-    batch.size[batch.rank - axis] = size_at(*setter, axis);
-    count *= static_cast<double>(size_at(*setter, axis));
+    batch.size[batch.rank - axis] = size;
+    count *= static_cast<double>(size);
   }
   if (count > kMaxBatch || batch.rank > kMaxRank - 3) {
     fail<ValueError>(name, " and the other inputs make a batch of shape ", batch,
                      "; expected at most ", kMaxBatch, " items on ", kMaxRank - 3, " axes");
   }
   int runs = 0;
-  merge_axes(batch, arrays, [&](int, int64_t) { ++runs; });
+  if (batch.rank > kMaxBatchAxes) merge_axes(batch, arrays, [&](int, int64_t) { ++runs; });
   if (runs > kMaxBatchAxes) {
     fail<ValueError>(name, " and the other inputs broadcast or stride over ", runs,
                      " separate batch axes; expected at most ", kMaxBatchAxes);
@@ -73,6 +77,7 @@ BatchShape stride_batch(const Shape& batch, std::span<const Batched> arrays,
                         std::span<Strided* const> strided) {
   for (std::size_t k = 0; k < arrays.size(); ++k) {
     const Tensor* tensor = arrays[k].tensor;
+
     *strided[k] = {};
     if (!tensor) continue;
     strided[k]->data = tensor->data;
@@ -83,7 +88,7 @@ BatchShape stride_batch(const Shape& batch, std::span<const Batched> arrays,
   BatchShape merged;
   merge_axes(batch, arrays, [&](int axis, int64_t size) {
     for (std::size_t k = 0; k < arrays.size(); ++k) {
-      strided[k]->batch_stride[merged.rank] = stride_at(arrays[k], axis);
+      if (arrays[k].tensor) strided[k]->batch_stride[merged.rank] = stride_at(arrays[k], axis);
     }
     merged.size[merged.rank++] = size;
   });

@@ -104,6 +104,7 @@ void synchronise(Device device, void* stream) {
 }
 
 DeviceGuard::DeviceGuard(Device device) {
+  if (device_count() == 1) return;  // asking takes a tenth of a microsecond
   int current = 0;
   check(cudaGetDevice(&current), "find the current device");
   if (current == device.cuda_index) return;

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from scifuse import _core
 from scifuse._adapters import numpy as numpy_adapter
@@ -85,13 +84,6 @@ def is_unwatched(tensors: Sequence[Tensor | None], by_autograd: bool = False) ->
 def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
     """The dispatcher takes longer than the smallest kernels."""
     return is_unwatched(tensors, True)
-
-
-def are_ready(given: tuple[Any, ...], optional: tuple[Any, ...] = ()) -> bool:
-    """Whether they can skip the dispatcher, and are all float32 or all float64."""
-    if is_dynamo_compiling() or forward_ad._current_level >= 0:
-        return False
-    return HOST.are_ready(given, optional)
 
 
 def lasts(tensor: Tensor) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from scifuse._adapters import torch as torch_adapter
-from scifuse._adapters.torch import are_ready
+from scifuse._adapters.torch import HOST
 from scifuse.smc import _operators, _scored
 from scifuse.smc._backend import Backend
 from scifuse.smc._inputs import Input, read, real_type, split_key
@@ -83,7 +84,7 @@ def key_on(device: torch.device, key: Any) -> tuple[Any, int]:
 
 def step(given: Any, arrays: Any, key: Any, random: Any, options: Any) -> Any:
     """None unless the particles, weights and observation are tensors that need no conversion."""
-    ready = are_ready(given, arrays)
+    ready = not is_dynamo_compiling() and HOST.are_ready(given, arrays)
     if not (ready or agree(given, arrays[0].dtype)) or not given[2].ndim:
         return None
     key_array, key = key_on(given[0].device, key) if key is None else split_key(key)

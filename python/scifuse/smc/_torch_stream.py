@@ -1,4 +1,4 @@
-"""A step whose noise is `randn_like(particles)` and then `rand`, from torch's generator."""
+"""A step's noise as `randn_like(particles)` and then `rand`, from torch's generator."""
 
 import _thread
 import functools
@@ -9,32 +9,23 @@ import torch
 from torch import Tensor
 
 from scifuse import _core
-from scifuse._adapters.torch import HOST, is_capturing
-from scifuse.smc import _operators
+from scifuse._adapters.torch import HOST, can_skip_dispatcher, is_capturing
 
-_NO_KEY = (0, 0, 0, False)
 # The threads that tqdm and torch.compile leave behind, which draw nothing.
 _HELPERS = ("tqdm_monitor", "InductorSubproc", "subproc_worker_timer")
 # For each GPU. None if this torch draws otherwise than the core does.
 _streams: dict[int, Any] = {}
 
 
-def step(data: Any, arrays: Any, options: Any, ready: bool) -> Any:
-    particles = data[0]
-    # torch's two operators take longer to call than a small step, so the core draws the same.
-    if (
-        ready
-        and particles.is_cuda
-        and torch.get_default_dtype() is torch.float32
-        and is_only_drawer()
-    ):
-        stream = _streams.get(particles.get_device()) or stream_of(particles.device)
-        if stream is not None:
-            draws = (stream, None, None)
-            outputs = _core.smc_step(HOST, data, arrays, draws, _NO_KEY, options, False)
-            if outputs[0] is not None:
-                return outputs
-    return _operators.step(data, arrays, (*_draw(*data[:3]), None), _NO_KEY, options, ready)
+def for_core(like: Any) -> Any:
+    """torch's two operators take longer to call than a small step, so the core draws the same where
+    it can. Otherwise None."""
+    if not (getattr(like, "is_cuda", False) and torch.get_default_dtype() is torch.float32):
+        return None
+    stream = _streams.get(like.get_device())
+    if stream is None and can_skip_dispatcher((like,)):
+        stream = stream_of(like.device)
+    return stream if is_only_drawer() else None
 
 
 def is_only_drawer() -> bool:
@@ -64,20 +55,22 @@ def _draws_alike(device: torch.device, threads: int) -> bool:
     like: dict[str, Any] = {"device": device, "dtype": torch.float32}
     filters, count = threads // 768, 1024  # more than four values for each thread
     x = torch.zeros((filters, count, 4), **like)
-    data, eye = (x, x[..., 0], x[:, 0], None), torch.eye(4, **like)
+    data, eye = (x, x[..., 0], x[:, 0]), torch.eye(4, **like)
     ours, theirs = (torch.Generator(device).manual_seed(2**40 + 1) for _ in range(2))
 
-    def moved(*draws: Any) -> Any:
-        arrays, options = (eye, eye, *[None] * 5), (1.0, 4.0, True, False)
-        return _core.smc_step(HOST, data, arrays, (*draws, None), _NO_KEY, options, False)[0]
-
-    found = moved(_core.TorchStream(ours, threads), None)
+    found = _core.smc_module_step(HOST, *data, eye, eye, 1.0, 4.0, _core.TorchStream(ours, threads))
     normals = torch.randn(x.shape, generator=theirs, **like)
-    expected = moved(normals, torch.rand(filters, generator=theirs, **like))
-    return torch.equal(found, expected) and ours.get_offset() == theirs.get_offset()
+    draws = (normals, torch.rand(filters, generator=theirs, **like), None)
+    groups = ((*data, None), (eye, eye, *[None] * 5), draws, (0, 0, 0, False))
+    expected = _core.smc_step(HOST, *groups, (1.0, 4.0, True, False), False)
+    return (
+        found is not None
+        and torch.equal(found[0], expected[0])
+        and ours.get_offset() == theirs.get_offset()
+    )
 
 
-def _draw(particles: Tensor, log_weights: Tensor, observation: Tensor) -> tuple[Tensor, Tensor]:
+def draw(particles: Tensor, log_weights: Tensor, observation: Tensor) -> tuple[Tensor, Tensor]:
     """What `randn_like` and `rand` give for the whole batch. In place they take less time."""
     # Slicing a `torch.Size` takes several times as long as slicing a tuple.
     shape, weights, observed = (*particles.shape,), (*log_weights.shape,), (*observation.shape,)
