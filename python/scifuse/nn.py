@@ -50,7 +50,7 @@ class ParticleFilterStep(nn.Module):
         from torch's generator. With one (an integer, or a tensor of one) the kernel draws its own,
         which is faster; each call then needs a new key.
         """
-        buffers = self._buffers
+        buffers: Any = self._buffers
         try:  # without the microsecond that a module's own look-up takes
             A, C = buffers["A"], buffers["C"]
         except KeyError:
