@@ -60,15 +60,21 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
+// Has every `Stride`-th word of it read or computed by here, rather than where they are first used.
+template <int Stride = 1, class T>
+__device__ void settle(const T& value) {
+  uint32_t mixed = 0;
+  SCIFUSE_UNROLL
+  for (unsigned k = 0; k < sizeof value / 4; k += Stride)
+    mixed ^= reinterpret_cast<const uint32_t*>(&value)[k];
+  if (mixed == 1) __nanosleep(1);  // or the compiler would drop the reads
+}
+
 // Brings a kernel's argument into the constant cache. Before await_previous_kernel() that is free,
 // while after it each line's miss would add to the kernel's latency.
 template <class Argument>
 __device__ void prefetch_argument(const Argument& argument) {
-  uint32_t mixed = 0;
-  SCIFUSE_UNROLL
-  for (unsigned k = 0; k < sizeof argument / 4; k += 16)
-    mixed ^= reinterpret_cast<const uint32_t*>(&argument)[k];
-  if (mixed == 1) __nanosleep(1);  // or the compiler would drop the reads
+  settle<16>(argument);
 }
 
 __device__ inline uint32_t shared_address(const void* shared) {

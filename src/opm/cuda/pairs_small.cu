@@ -53,6 +53,10 @@ __global__ void __maxnreg__(sizeof(T) == 2 ? 80 : 96)
   const int channel = first_channel + own_column % kChannels;
   const int64_t pair = p.result_offset(item, i, j);
   const auto bias = load_out_bias<T, 2>(p, channel);
+  if constexpr (sizeof(T) == 4 && Once) {
+    settle(weights[0].low);
+    settle(weights[1].low);
+  }
   prefetch_argument(p);
   await_previous_kernel();
 

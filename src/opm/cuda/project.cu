@@ -92,20 +92,15 @@ __global__ void __launch_bounds__(128, sizeof(T) == 8 ? 2 : 4)
   const int first = 16 * static_cast<int>(blockIdx.x);
   const Segment task{static_cast<int>(digits.rest), s, first, first + 16, side, false};
   auto cells = first_cells<T, In, Runs>(p, task);
+  if constexpr (Runs > 0) {
+    // Not to L1, where each line's prefetch holds up the loads behind it.
+    if (lane_index() < 8 * Runs && hidden < p.padded_hidden)
+      prefetch_to_l2(static_cast<const T*>(p.weights.weight[side]) +
+                     32 * (hidden * Runs + lane_index()));
+  }
   prefetch_argument(p);
   await_previous_kernel();
   if (hidden >= p.padded_hidden) return;
-  if constexpr (Runs > 0) {
-    // Everything is asked for at once.
-    const int c = 8 * (lane_index() % (4 * Runs));
-    SCIFUSE_UNROLL
-    for (int row = lane_index() / (4 * Runs); row < 8; row += 8 / Runs)
-      prefetch_to_l1(static_cast<const T*>(p.weights.weight[side]) + (hidden + row) * 32 * Runs +
-                     c);
-    const void* vector = lane_index() < 16 ? p.weights.norm_weight : p.weights.norm_bias;
-    if (vector) prefetch_to_l1(static_cast<const T*>(vector) + c);
-    if (p.weights.bias[side]) prefetch_to_l1(static_cast<const T*>(p.weights.bias[side]) + hidden);
-  }
   project_group<1, 1>(p, task, first, cells, staging.in_place(), side, hidden);
 }
 
