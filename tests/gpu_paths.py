@@ -117,6 +117,8 @@ def models():
     sir = smc.models.SIR(beta=0.9, gamma=0.3, population=500, infected=5, substeps=2)
     for model, count in itertools.product((smc.models.Growth(), sir, Wide()), (33, 1100)):
         series(model, 3, count, observed=1, dtype="float32")
+    heavy = smc.models.SIR(beta=0.9, gamma=0.3, population=500, infected=5, substeps=8)
+    series(heavy, 2, 1100, observed=1, keep="history")
     series(smc.models.Growth(), 800, 900, observed=1, dtype="float32")
     series(Drifting(), 540, 1100, observed=1, dtype="float32", ess_threshold=0.8)
 

@@ -426,3 +426,13 @@ def test_a_large_batch_of_wide_states_equals_tiled_ones(cuda, size, dtype, keep)
             if keep != "likelihood":
                 runs[-1] += [*fields(result, SUMMARIES), *(result.history or ())]
         assert_same_bits(*runs)
+
+
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize(("size", "scheme"), [(17, "systematic"), (70, "residual")])
+def test_a_wide_filter_has_the_same_bits_on_many_blocks_as_on_one(cuda, dtype, size, scheme):
+    model, y = random_model(size, 35, controls=0), random_series((500,), 5, 35)
+    options = {"key": 1, "device": cuda, "dtype": dtype, "scheme": scheme, "num_particles": 1300}
+    many, few = (smc.filter(model, own, **options) for own in (y, y[:2]))
+    names = (*FINAL, *SUMMARIES)
+    assert_same_bits([own[:2] for own in fields(many, names)], fields(few, names))

@@ -577,3 +577,21 @@ def test_simulate_the_built_in_model(device, tensors):
         assert x.mean() == pytest.approx(4 / 2**t, abs=0.02)
         joint = np.cov(np.hstack([x, y - x * [1, 2] - [0, 3]]).T)
         np.testing.assert_allclose(joint[1:], np.hstack([[[0], [0]], R[t]]), rtol=0.03, atol=0.04)
+
+
+@pytest.mark.parametrize("threshold", [0.6, 1])
+def test_few_filters_of_a_heavy_model_have_the_bits_of_resident_ones(cuda, threshold):
+    """They are advanced in spans, on more blocks than there are tiles."""
+    model = models.SIR(beta=0.9, gamma=0.3, population=5000, infected=20, substeps=8)
+    y = smc.simulate(model, 7, num_paths=3, key=0).observations.astype(float)
+    y[1, 4] = -1
+
+    def run():
+        options = {"key": 1, "device": cuda, "ess_threshold": threshold, "keep": "history"}
+        r = smc.filter(model, y, num_particles=2100, **options)
+        s = smc.step(model, r.particles, r.log_weights, y[:, -1], key=2, t=7, device=cuda)
+        return [*(getattr(r, name) for name in (*FINAL, "mean", "variance")), *r.history, *s]
+
+    with paths.prefer(smc="resident"):
+        expected = run()
+    np.testing.assert_equal(run(), expected)

@@ -330,5 +330,5 @@ def test_kernels_compile_without_a_gpu(kind):
     def function(m, x, rng):
         return rng.normal(smc.lookup(m.table, x, outside=0), rng.gamma(2)) + rng.binomial(9, 0.5)
 
-    width = 0 if kind.name == "step_prepare" else 2
+    width = 0 if kind.name in ("step_prepare", "step_spans") else 2
     assert len(Compiler(source(Applied(function=function))).on_cuda(80, kind, width, 1)) > 1000

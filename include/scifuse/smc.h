@@ -64,6 +64,7 @@ struct CustomModelArgs {
   // O and U, if the code is compiled for them.
   std::optional<int> observation_size;
   std::optional<int> input_size;
+  bool counted = false;  // `operations` is no guess, and the code has kernels of width 0
 };
 
 using ModelArgs = std::variant<LinearGaussianArgs, CustomModelArgs>;

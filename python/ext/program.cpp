@@ -33,6 +33,7 @@ Program::Program(nb::object compiler, smc::CustomModelArgs model, std::vector<st
       names_(std::move(names)),
       ranks_(std::move(ranks)) {
   model_.code = this;
+  model_.counted = true;
 }
 
 int64_t Program::enrol(nb::handle program) {
@@ -90,6 +91,7 @@ void bind_program(nb::module_& module) {
       .value("step", KernelKind::step)
       .value("step_packed", KernelKind::step_packed)
       .value("step_prepare", KernelKind::step_prepare)
+      .value("step_spans", KernelKind::step_spans)
       .value("series_resident", KernelKind::series_resident)
       .value("series_compact", KernelKind::series_compact)
       .value("series_packed", KernelKind::series_packed)

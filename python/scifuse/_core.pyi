@@ -22,10 +22,11 @@ class KernelKind(enum.Enum):
     step = 0
     step_packed = 1
     step_prepare = 2
-    series_resident = 3
-    series_packed = 4
-    series_tiled = 5
-    series_compact = 6
+    step_spans = 3
+    series_resident = 4
+    series_packed = 5
+    series_tiled = 6
+    series_compact = 7
 
 MAX_COMPONENTS: int
 MAX_ENTRIES: int

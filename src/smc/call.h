@@ -65,6 +65,22 @@ Job job_of(const StepArgs& args);
 Job job_of(const ResampleArgs& args);
 Job job_of(const FilterArgs& args);
 
+// For a model of run-time size, on a GPU.
+template <class Real>
+SpanShape span_of(const Plan& plan, const Job& job) {
+  if (plan.model_width > 0 || job.state_size == 0) return {};
+  return job.custom ? SpanShape::streamed(sizeof(Real))
+                    : SpanShape::held(job.state_size, sizeof(Real), plan.num_particles);
+}
+
+template <class Real>
+int tiled_series_bytes(const Plan& plan, const Job& job) {
+  const int threads = tile_threads(plan.num_particles);
+  const SharedLayout layout(job.model<Real>(plan.model_width), kTiledSeries, threads);
+  return larger(layout.bytes(threads, job.summaries ? job.state_size : 0),
+                span_of<Real>(plan, job).bytes);
+}
+
 // On the CPU's resident path each thread has a workspace of one place, so they share no cache line.
 inline int64_t workspaces(const Plan& plan) {
   return !plan.device.is_cuda() && plan.path == Path::resident ? plan.filters_at_once : 1;
@@ -98,6 +114,8 @@ Workspace<Real> lay_out(Arena& arena, const Plan& plan, const Job& job) {
   work.moments = arena.take<TileMoments>(job.summaries ? places * 2 * job.state_size * tiles : 0);
   work.totals = arena.take<WeightSum>(places * 2);
   work.arrivals = arena.take<unsigned>(job.series && cuda ? places * work.kArrivalPitch : 0);
+  work.ancestors = arena.take<int32_t>(job.series && cuda && wide ? particles : 0);
+  work.span = span_of<Real>(plan, job).rows;
   return work;
 }
 

@@ -9,8 +9,11 @@ namespace {
 constexpr int64_t kRoundBytes = int64_t{256} << 20;
 // A CPU thread is worth waking for about this many operations.
 constexpr double kWorkPerThread = 3e5;
-// What a crew's meeting costs, in tiles.
+// What a crew's meeting costs, in tiles or spans.
 constexpr double kMeeting = 0.5;
+
+// With this many operations for each particle, more multiprocessors repay a span's extra passes.
+constexpr double kWorthSpans = 4000;
 
 // Roughly, in one step of one filter.
 double operations(const Plan& plan, const Job& job) {
@@ -75,8 +78,15 @@ class Planner {
     return kStaticSharedBytes + dynamic_bytes(holding) <= plan_.device.shared_bytes_per_block;
   }
 
+  bool leaves_device_idle() const {
+    return job_.custom && job_.custom->counted && job_.custom->operations >= kWorthSpans &&
+           prefer_ != Path::resident && plan_.num_particles > kChunk &&
+           4 * filters_ * tiles_ <= plan_.device.multiprocessors;
+  }
+
   void choose_for_cuda() {
-    if (job_.observation_size > kMaxResidentObservation || !fits(kStep)) plan_.model_width = 0;
+    if (job_.observation_size > kMaxResidentObservation || !fits(kStep) || leaves_device_idle())
+      plan_.model_width = 0;
 
     const bool resident = plan_.model_width > 0 && job_.scheme == Scheme::systematic &&
                           prefer_ != Path::tiled && tiles_ <= largest_cluster(plan_.device) &&
@@ -105,7 +115,7 @@ class Planner {
   int tiled_blocks_at_once() const {
     constexpr int kMostResidentBlocks = 16;
     const int by_memory =
-        blocks_by_memory(plan_.device, dynamic_bytes(kTiledSeries) + kStaticSharedBytes);
+        blocks_by_memory(plan_.device, tiled_series_bytes<Real>(plan_, job_) + kStaticSharedBytes);
     const int by_registers = blocks_per_multiprocessor(model(), kTiledSeries, 1) * kTileThreads /
                              tile_threads(plan_.num_particles);
     return plan_.device.multiprocessors * std::min({by_memory, by_registers, kMostResidentBlocks});
@@ -118,9 +128,11 @@ class Planner {
       return std::min<int64_t>({filters_, most, capacity / size});
     };
     double best = infinity<double>();
-    for (int size = smaller(tiles_, capacity); size > 0; --size) {
-      const int share = ceil_div(tiles_, size);
-      size = ceil_div(tiles_, share);
+    const int span = span_of<Real>(plan_, job_).rows,
+              pieces = span > 0 ? ceil_div(plan_.num_particles, span) : tiles_;
+    for (int size = smaller(pieces, capacity); size > 0; --size) {
+      const int share = ceil_div(pieces, size);
+      size = ceil_div(pieces, share);
       const double cost =
           static_cast<double>(ceil_div(filters_, crews_of(size))) * (share + kMeeting);
       if (cost < best) plan_.blocks_per_filter = size;

@@ -103,7 +103,9 @@ struct Workspace {
   TileMoments* moments;   // [places, 2, D, tiles]; a series only
   WeightSum* totals;      // [places, 2]: a step's constant, or a series' sum and squares
   unsigned* arrivals;     // [places, kArrivalPitch]; a series on a GPU only
+  int32_t* ancestors;     // [places, particle_pitch]; likewise, for a model of run-time size
   int64_t scratch_pitch;
+  int span;  // SpanShape::rows
   int particle_pitch;
   int state_pitch;
   int sets;

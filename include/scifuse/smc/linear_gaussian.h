@@ -13,7 +13,6 @@ class LinearGaussian {
   static constexpr int kWidth = Width;
   static constexpr bool kHeavy = false;
   static constexpr int kLanes = lanes_for<Real>(Width);
-  static constexpr int kSlabs = 3;
 
   static SCIFUSE_INLINE int scratch_size(const Params& params) { return Layout(params).end; }
 

@@ -21,7 +21,6 @@ struct Occasion {
 //               for a state of run-time size, which stays in memory
 //   kLanes      particles that a GPU thread advances together: 1, 2, 4 or, at width 1, 8
 //   kHeavy      whether a particle's step takes hundreds of instructions; kLanes is then 1 or 2
-//   kSlabs      optional: how many each warp has at width 0 (cuda/streamed.cuh), if not 1
 //   transition(x, next, noise)   reads x[d], calls next.set(d, value) and noise.normals(group, z)
 //   log_likelihood(x)            less the logarithm of constant(), the factor no particle affects
 //

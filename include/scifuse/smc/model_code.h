@@ -10,6 +10,7 @@ enum class KernelKind : unsigned char {
   step,
   step_packed,
   step_prepare,
+  step_spans,
   series_resident,
   series_packed,
   series_tiled,

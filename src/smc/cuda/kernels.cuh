@@ -41,7 +41,7 @@ inline Spreading choose_spread(const DeviceProperties& device, const SizedModel&
     const SharedLayout layout(model, holding, threads, model.draws_ahead(spread));
     return Spreading{spread, layout.bytes(threads, summarised)};
   };
-  if (model.width == 0) return spreading(1);
+
   const bool few = blocks <= device.multiprocessors;
   if (model.heavy) return spreading(kMostSpread);
   const bool ahead =

@@ -79,7 +79,7 @@ void run_on_cuda(const Call<SeriesIo, Real>& call) {
   }
   const Workspace<Real> work = call.workspace();
   const int crews = static_cast<int>(plan.filters_at_once);
-  const int bytes = SharedLayout(model, kTiledSeries, threads).bytes(threads, summarised);
+  const int bytes = tiled_series_bytes<Real>(plan, job);
   const bool together = plan.blocks_per_filter > 1;
   if (together)
     scifuse::cuda::clear(device, work.arrivals, sizeof(unsigned) * crews * work.kArrivalPitch,

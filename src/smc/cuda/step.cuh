@@ -57,7 +57,7 @@ void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real
   const int tiles = io.num_tiles, threads = tile_threads(io.num_particles);
   io.launch_filters = static_cast<uint32_t>(filters);
   const SizedModel model = call.model();
-  const bool wide = model.width == 0;
+
   if (const auto packed = PackedShape::of(model, io.num_particles, 1);
       model.narrow() && call.plan.path == Path::resident && packed.serves()) {
     return launch(step_kernel(call, KernelKind::step_packed), queue, packed_grid(packed, filters),
@@ -76,21 +76,30 @@ void launch_step(const Queue& queue, const Call<StepIo, Real>& call, StepIo<Real
             .threads = block_threads(kStep, spread, threads),
             .shared_bytes = bytes,
             .cluster = cluster,
-            .persistent = one_key && (model.narrow() ? spread == 1 : !wide && cluster == 1)},
+            .persistent = one_key && (model.narrow() ? spread == 1 : cluster == 1)},
            {&io, call.params, &work, &pass});
   };
-  if (wide) {
-    const int team = std::clamp(round_up(model.scratch_size / 16, 32), 64, kMostPreparingThreads);
-    launch(step_kernel(call, KernelKind::step_prepare), queue,
-           {.blocks = filters, .threads = team, .rows = LinearGaussianParams::kParts},
-           {&io, call.params, &work});
-  }
+
   if (!io.resample) return launch_pass(StepPass::weighted, tiles);
   if (call.plan.path == Path::resident) return launch_pass(StepPass::whole, tiles, tiles);
   launch_pass(StepPass::sums, tiles);
   launch_placing(queue, io, work, filters);
-  if (wide) return launch_filling(queue, io, work, filters);
+
   launch_pass(StepPass::offspring, tiles + helpers_for(io.num_particles));
+}
+
+template <class Real>
+void launch_spans(const Queue& queue, const Call<StepIo, Real>& call, const StepIo<Real>& io,
+                  const Workspace<Real>& work, int64_t filters) {
+  const int team =
+      std::clamp(round_up(call.model().scratch_size / 16, 32), 64, kMostPreparingThreads);
+  launch(step_kernel(call, KernelKind::step_prepare), queue,
+         {.blocks = filters, .threads = team, .rows = LinearGaussianParams::kParts},
+         {&io, call.params, &work});
+  const SpanShape span = span_of<Real>(call.plan, call.job);
+  launch(step_kernel(call, KernelKind::step_spans), queue,
+         {filters * ceil_div(io.num_particles, span.rows), kTileThreads, span.bytes},
+         {&io, call.params, &work});
 }
 
 template <class Real>
@@ -104,12 +113,17 @@ void run_on_cuda(const Call<StepIo, Real>& call) {
   for (int64_t first = 0; first < plan.batch.count(); first += at_once) {
     const int64_t filters = smaller(at_once, plan.batch.count() - first);
     io.first_item = static_cast<uint32_t>(first);
-    if (io.out_particles) {
+    if (plan.model_width > 0) {
       launch_step(queue, call, io, work, filters);
       continue;
     }
-    launch<cuda::resample_sum<Real>>(
-        queue, {filters * io.num_tiles, tile_threads(io.num_particles)}, io, work);
+    if (io.out_particles) launch_spans(queue, call, io, work, filters);
+    if (!io.resample) continue;
+    launch<cuda::resample_sum<Real>>(queue,
+                                     {.blocks = filters * io.num_tiles,
+                                      .threads = tile_threads(io.num_particles),
+                                      .rows = io.out_particles && io.log_likelihood ? 2 : 1},
+                                     io, work);
     launch_placing(queue, io, work, filters);
     launch_filling(queue, io, work, filters);
   }

@@ -1,219 +1,251 @@
-// The built-in model at run-time size, on a GPU. A warp multiplies its 64 states together on the
-// tensor cores, for two runs of the result's components at a time. Two slabs (streamed.cuh) take
-// turns to bring the states' runs, and the third the matrix's. The first two then hold the result,
-// of which each lane finishes its own particles' rows.
+// The built-in model at run-time size, on a GPU. A block holds a span's states (span.cuh) twice in
+// shared memory, before and after, each padded with zeros to a multiple of 16 components. Products
+// are on the tensor cores: a warp takes a few rows and 32 columns of the result at a time, and
+// reads its part of the matrix straight from the cache.
 #pragma once
 
 #include "runtime/tensor_cores.cuh"
-#include "scifuse/smc/cuda/streamed.cuh"
+#include "scifuse/smc/cuda/span.cuh"
 #include "scifuse/smc/linear_gaussian.h"
 
 namespace scifuse::smc::cuda {
-
-template <class Real>
-class WarpProduct {
- public:
-  using State = StreamedState<Real, kSlabLanes>;
-  static constexpr int kRun = State::kRun, kColumns = 2 * kRun;
-
-  // Of a matrix's columns, the first `count` exist.
-  __device__ WarpProduct(const Slabs<Real>& slabs, int count) : slabs_(slabs), count_(count) {}
-
-  // fill(first, slab) starts to bring a run of the `depth` components. The matrix's rows lie
-  // `pitch` apart and are padded to whole runs; column_at(c) is the start of a pair of its columns.
-  template <class Fill, class ColumnAt>
-  __device__ void add(int depth, Fill fill, ColumnAt column_at, int pitch) {
-    SCIFUSE_NO_UNROLL
-    for (int first = 0, slab = 0; first < depth + kRun; first += kRun, slab ^= 1) {
-      __syncwarp();
-      if (first < depth) {
-        fill(first, slab);
-        SCIFUSE_UNROLL
-        for (int e = 0; e < kHalves * kOwn; ++e) {
-          const int column = e / kOwn * 16 + 2 * quad_index(),
-                    row = first + kOwn * lane_in_quad() + e % kOwn;
-          copy_async<sizeof(Pair)>(&pair(slab, e),
-                                   column_at(column < count_ ? column : 0) + row * pitch,
-                                   column < count_);
-        }
-      }
-      commit_copies();
-      await_commits<1>();
-      __syncwarp();
-      if (first > 0) multiply(slab ^ 1);
-    }
-  }
-
-  __device__ void leave_in_slabs() const {
-    __syncwarp();
-    SCIFUSE_UNROLL
-    for (int e = 0; e < 4 * 2 * kHalves * 4; ++e) {
-      const int m = e / (8 * kHalves), n = e / 4 % (2 * kHalves);
-      slabs_.at(row(2 * m + e % 4 / 2), n / 2 * 16 + 4 * lane_in_quad() + e % 2 * 2 + n % 2) =
-          sums_[m][n][e % 4];
-    }
-    __syncwarp();
-  }
-
- private:
-  // Each 16 columns are two products, of the even ones and of the odd.
-  using Pair = Vector<Real, 2>;
-  static constexpr int kHalves = kColumns / 16, kOwn = kRun / 4;
-  using Factor = Operand<Real, kOwn>;
-
-  // The lane's row in each eight of the products, chosen so that none meet in a bank.
-  static __device__ int row(int eight) {
-    return eight / 4 * 32 + eight % 4 * 4 + quad_index() / 4 * 16 + quad_index() % 4;
-  }
-
-  __device__ Pair& pair(int slab, int e) const {
-    return reinterpret_cast<Pair*>(
-        &slabs_.at(0, kColumns))[(slab * kHalves * kOwn + e) * 32 + lane_index()];
-  }
-
-  template <class Element>
-  static __device__ Factor factor(Element element) {
-    Vector<Real, kOwn> own;
-    SCIFUSE_UNROLL
-    for (int e = 0; e < kOwn; ++e) own.element[e] = element(e);
-    return Factor(own);
-  }
-
-  __device__ void multiply(int slab) {
-    const auto states = [&](int eight) {
-      const Real* own = &slabs_.at(row(eight), slab * kRun) + kOwn * lane_in_quad();
-      return factor([&](int e) { return own[e]; });
-    };
-    SCIFUSE_UNROLL
-    for (int n = 0; n < 2 * kHalves; n += 2) {
-      if (n > 0 && 8 * n >= count_) break;
-      const auto columns = [&](int parity) {
-        return factor([&](int e) { return pair(slab, n / 2 * kOwn + e).element[parity]; });
-      };
-      const Factor even = columns(0), odd = columns(1);
-      SCIFUSE_UNROLL
-      for (int m = 0; m < 4; ++m) {
-        const Factor top = states(2 * m), bottom = states(2 * m + 1);
-        mma(sums_[m][n], top, bottom, even);
-        mma(sums_[m][n + 1], top, bottom, odd);
-      }
-    }
-  }
-
-  Slabs<Real> slabs_;
-  int count_;
-  Real sums_[4][2 * kHalves][4] = {};
-};
 
 template <class Real>
 class WideLinearGaussian : public LinearGaussian<Real, 0> {
  public:
   using Base = LinearGaussian<Real, 0>;
   using Base::Base;
-  using Product = WarpProduct<Real>;
-  using State = typename Product::State;
-  using Number = typename State::Number;
 
-  template <class Noise>
-  __device__ Number advance(bool predict, const State& x, const State& next,
-                            const Noise& noise) const {
-    const bool correlated = scratch_[Layout::kProcessCorrelated] != 0,
-               dense = predict && (correlated || scratch_[Layout::kCoupled] != 0);
-    SCIFUSE_NO_UNROLL
-    for (int first = 0; first < at_.state_size; first += kColumns) {
-      const auto for_runs = [&](auto visit) {
-        __syncwarp();
-        SCIFUSE_NO_UNROLL
-        for (int slab = 0; slab < 2 && first + slab * kRun < at_.state_size; ++slab)
-          visit(first + slab * kRun, slab);
-      };
-      if (dense) {
-        multiply(first, x, noise, correlated);
-      } else {
-        for_runs([&](int run, int slab) { x.fetch(run, slab); });
-        WarpTeam::await();
-      }
-      if (predict) finish(first, x.slabs(), noise, dense, correlated);
-      for_runs([&](int run, int slab) { next.flush(run, slab); });
+  template <class Weigh>
+  __device__ void advance_span(const Span<Real>& span, Weigh weigh) const {
+    const int pitch = SpanShape::row_bytes(at_.state_size, sizeof(Real)) / int{sizeof(Real)};
+    const Buffer before{span.memory(), pitch, span.capacity},
+        after{span.memory() + span.capacity * pitch, pitch, span.capacity};
+    if (span.predict) {
+      predict(span, before, after);
+    } else {
+      fetch(span, after);
+      await_copies();
     }
-    return log_likelihood(next);
+    __syncthreads();
+    flush(span, after);
+    measure(span, after, before.data, weigh);
   }
 
  private:
   using Base::at_;
   using Base::scratch_;
   using Layout = LinearGaussianLayout<0>;
-  using M = Math<Number>;
-  static constexpr int kRun = Product::kRun, kColumns = Product::kColumns;
+  using Four = Vector<Real, 4>;
+  using Eight = Vector<Real, 8>;
+  static constexpr int kVector = 16 / sizeof(Real), kColumns = 32;
+  // Of 16 rows, in a warp's product. More share each part of the matrix, but need registers.
+  static constexpr int kHeights = 8 / sizeof(Real);
+  static_assert(Layout::kPanel == 8);
 
-  // By A and, if it is correlated, the noise by Q's factor.
-  template <class Noise>
-  __device__ void multiply(int first, const State& x, const Noise& noise, bool correlated) const {
-    const auto draw = [&](int run, int slab) {
-      SCIFUSE_NO_UNROLL
-      for (int c = 0; c < kRun; c += 4) {
-        Number z[4] = {};
-        if (run + c < at_.state_size) noise.normals((run + c) >> 2, z);
-        SCIFUSE_UNROLL
-        for (int e = 0; e < 4; ++e) x.slabs().set(slab * kRun + c + e, z[e]);
-      }
-    };
-    Product product(x.slabs(), at_.pitch() - first);
-    const auto columns = [&](int matrix) {
-      return [=, this](int c) { return scratch_ + matrix + first + c; };
-    };
-    if (correlated) product.add(at_.state_size, draw, columns(at_.Q), at_.pitch());
-    product.add(
-        at_.state_size, [&](int run, int slab) { x.fetch(run, slab); }, columns(at_.A),
-        at_.pitch());
-    product.leave_in_slabs();
+  struct Buffer {
+    Real* data;
+    int pitch;
+    int rows;  // a power of two
+
+    template <int N>
+    __device__ Vector<Real, N>& at(int row, int column) const {
+      return *reinterpret_cast<Vector<Real, N>*>(data + row * pitch + column);
+    }
+  };
+
+  template <int N>
+  __device__ Vector<Real, N> known(int offset) const {
+    return *reinterpret_cast<const Vector<Real, N>*>(scratch_ + offset);
   }
 
-  // Adds the drift, and whichever of A and Q was not multiplied by, as it is diagonal.
-  template <class Noise>
-  __device__ void finish(int first, const Slabs<Real>& slabs, const Noise& noise, bool dense,
-                         bool correlated) const {
-    SCIFUSE_NO_UNROLL
-    for (int group = first; group < smaller(first + kColumns, at_.state_size); group += 4) {
-      Real drift[4], deviation[4], factor[4];
-      SCIFUSE_UNROLL
-      for (int e = 0, d = group; e < 4; ++e, ++d) {
-        drift[e] = scratch_[at_.drift + d];
-        deviation[e] = correlated ? 0 : scratch_[at_.deviation + d];
-        factor[e] = dense ? 1 : scratch_[at_.A + d * (at_.pitch() + 1)];
+  // Calls visit.template operator()<N>(row, column) for each piece of N, in the order of memory.
+  template <class Visit>
+  static __device__ void for_each_piece(int rows, int width, bool in_vectors, Visit visit) {
+    const auto walk = [&]<unsigned N>() {
+      // Exact, as there are at most 2^16 pieces.
+      const unsigned pieces = width / N, reciprocal = (1 << 24) / pieces + 1;
+#pragma unroll 4
+      for (unsigned e = BlockTeam::rank(); e < rows * pieces; e += BlockTeam::size()) {
+        const unsigned row = e * reciprocal >> 24;
+        visit.template operator()<N>(row, (e - row * pieces) * N);
       }
-      Number z[4] = {};
-      if (!correlated) noise.normals(group >> 2, z);
+    };
+    if (in_vectors) return walk.template operator()<kVector>();
+    walk.template operator()<1>();
+  }
+
+  // Calls visit(row, column) for each group of four components.
+  template <class Visit>
+  __device__ void for_each_group(const Buffer& buffer, Visit visit) const {
+    const int shift = __ffs(buffer.rows) - 1;
+#pragma unroll 2
+    for (int e = BlockTeam::rank(); e < buffer.rows * at_.pitch() / 4; e += BlockTeam::size())
+      visit(e & (buffer.rows - 1), 4 * (e >> shift));
+  }
+
+  // It is only started.
+  __device__ void fetch(const Span<Real>& span, const Buffer& to) const {
+    for_each_piece(to.rows, at_.pitch(), span.from.template in_vectors<kVector>(),
+                   [&]<int N>(int row, int column) {
+                     const bool exists = column < at_.state_size;
+                     copy_async<N * sizeof(Real)>(
+                         &to.template at<N>(row, column),
+                         span.from.at(span.source(row), exists ? column : 0), exists);
+                   });
+  }
+
+  __device__ void flush(const Span<Real>& span, const Buffer& from) const {
+    const int D = at_.state_size;
+    Real* const to = span.to + int64_t{span.first} * D;
+    for_each_piece(span.count, D, D % kVector == 0, [&]<int N>(int row, int column) {
+      *reinterpret_cast<Vector<Real, N>*>(to + row * D + column) = from.template at<N>(row, column);
+    });
+  }
+
+  __device__ Four normals(const Span<Real>& span, int row, int column) const {
+    Four z{};
+    if (column >= at_.state_size) return z;
+    if (span.normals.data) return span.normals.template components<4>(span.particle(row), column);
+    draw_normals<Real, uint32_t>(span.stream, span.first + row, column / 4, z.element);
+    return z;
+  }
+
+  __device__ void predict(const Span<Real>& span, const Buffer& before, const Buffer& after) const {
+    const bool correlated = scratch_[Layout::kProcessCorrelated] != 0;
+    if (!correlated) fetch(span, before);
+    for_each_group(after, [&](int row, int column) {
+      const Four z = normals(span, row, column), deviation = known<4>(at_.deviation + column);
+      Four sum = known<4>(at_.drift + column);
+      if (correlated) {
+        before.template at<4>(row, column) = z;
+      } else {
+        SCIFUSE_UNROLL
+        for (int e = 0; e < 4; ++e)
+          sum.element[e] = Math<Real>::mul_add(deviation.element[e], z.element[e], sum.element[e]);
+      }
+      after.template at<4>(row, column) = sum;
+    });
+    // First by Q's factor, if the noise is correlated, and then by A.
+    SCIFUSE_NO_UNROLL
+    for (bool by_A = !correlated;; by_A = true) {
+      await_copies();
+      __syncthreads();
+      if (by_A && scratch_[Layout::kCoupled] == 0) return add_diagonal(before, after);
+      const Real* const matrix = scratch_ + (by_A ? at_.A : at_.Q);
+      multiply(
+          before, at_.pitch(), at_.pitch(), [&](int column) { return matrix + column; },
+          [&](int row, int column, const Eight& product) {
+            if (column >= at_.pitch()) return;
+            Eight sum = after.template at<8>(row, column);
+            SCIFUSE_UNROLL
+            for (int e = 0; e < 8; ++e) sum.element[e] += product.element[e];
+            after.template at<8>(row, column) = sum;
+          });
+      if (by_A) return;
+      __syncthreads();
+      fetch(span, before);
+    }
+  }
+
+  __device__ void add_diagonal(const Buffer& before, const Buffer& after) const {
+    for_each_group(after, [&](int row, int column) {
+      const Four x = before.template at<4>(row, column);
+      Four sum = after.template at<4>(row, column);
       SCIFUSE_UNROLL
       for (int e = 0; e < 4; ++e) {
-        const int c = group - first + e;
-        const Number rest = M::mul_add(M::splat(deviation[e]), z[e], M::splat(drift[e]));
-        slabs.set(c, M::mul_add(M::splat(factor[e]), slabs.template get<kSlabLanes>(c), rest));
+        const Real factor = scratch_[at_.A + (column + e) * (at_.pitch() + 1)];
+        sum.element[e] = Math<Real>::mul_add(factor, x.element[e], sum.element[e]);
       }
-    }
+      after.template at<4>(row, column) = sum;
+    });
   }
 
-  __device__ Number log_likelihood(const State& x) const {
-    Number squares = M::splat(scratch_[Layout::kProcessFailure]);
+  // `parts` has room for each row's sum of squares over each kColumns observed components.
+  template <class Weigh>
+  __device__ void measure(const Span<Real>& span, const Buffer& states, Real* parts,
+                          Weigh weigh) const {
+    const int observed = at_.padded_observation;
+    multiply(
+        states, observed, Layout::kPanel, [&](int o) { return scratch_ + at_.C(o, 0); },
+        [&](int row, int o, const Eight& product) {
+          Real squares = 0;
+          if (o < observed) {
+            const Eight intercept = known<8>(at_.intercept(o)),
+                        precision = known<8>(at_.precision(o));
+            SCIFUSE_UNROLL
+            for (int e = 0; e < 8; ++e) {
+              const Real scaled =
+                  (intercept.element[e] + product.element[e]) * precision.element[e];
+              squares = Math<Real>::mul_add(scaled, scaled, squares);
+            }
+          }
+          squares = warp_sum(squares, 4);
+          if (lane_in_quad() == 0) parts[o / kColumns * states.rows + row] = squares;
+        });
+    __syncthreads();
     SCIFUSE_NO_UNROLL
-    for (int first = 0; first < at_.observation_size; first += kColumns) {
-      Product product(x.slabs(), at_.padded_observation - first);
-      product.add(
-          at_.state_size, [&](int run, int slab) { x.fetch(run, slab); },
-          [&](int c) { return scratch_ + at_.C(first + c, 0); }, Layout::kPanel);
-      product.leave_in_slabs();
+    for (int row = BlockTeam::rank(); row < span.count; row += BlockTeam::size()) {
+      Real squares = scratch_[Layout::kProcessFailure];
       SCIFUSE_NO_UNROLL
-      for (int c = 0; c < smaller(kColumns, at_.observation_size - first); c += Layout::kPanel) {
-        const Real* known = scratch_ + at_.intercept(first + c);
+      for (int o = 0; o < at_.observation_size; o += kColumns)
+        squares += parts[o / kColumns * states.rows + row];
+      weigh(span.first + row, squares * Real(-0.5));
+    }
+    __syncthreads();
+  }
+
+  // The matrix has a row for each padded component, `pitch` apart, and four of its `columns` from
+  // column_at(c). take(row, c, eight columns of the product) is called by whole warps, and c may be
+  // past the end.
+  template <class ColumnAt, class Take>
+  __device__ void multiply(const Buffer& states, int columns, int pitch, ColumnAt column_at,
+                           Take take) const {
+    using Factor = Operand<Real, kVector>;
+    const int g = quad_index(), t = lane_in_quad(), down = states.rows / (16 * kHeights);
+    SCIFUSE_NO_UNROLL
+    for (int task = uniform_warp_index(); task < down * ceil_div(columns, kColumns);
+         task += warp_count()) {
+      const int top = task % down * 16 * kHeights + g, left = task / down * kColumns;
+      // The lane brings a column to each of four products, and so receives eight in a row.
+      const Real* matrix =
+          column_at(left + 4 * g < columns ? left + 4 * g : 0) + kVector * t * pitch;
+      Four next[kVector];
+      const auto load = [&] {
         SCIFUSE_UNROLL
-        for (int r = 0; r < Layout::kPanel; ++r) {
-          const Number scaled = (M::splat(known[r]) + x.slabs().template get<kSlabLanes>(c + r)) *
-                                M::splat(known[Layout::kPanel + r]);
-          squares = M::mul_add(scaled, scaled, squares);
+        for (int e = 0; e < kVector; ++e)
+          next[e] = *reinterpret_cast<const Four*>(matrix + e * pitch);
+        matrix += 4 * kVector * pitch;
+      };
+      load();
+      Real sums[kHeights][4][4] = {};
+      SCIFUSE_NO_UNROLL
+      for (int first = 0; first < at_.state_size; first += 4 * kVector) {
+        Factor factors[4];
+        SCIFUSE_UNROLL
+        for (int n = 0; n < 4; ++n) {
+          Vector<Real, kVector> column;
+          SCIFUSE_UNROLL
+          for (int e = 0; e < kVector; ++e) column.element[e] = next[e].element[n];
+          factors[n] = Factor(column);
+        }
+        if (first + 4 * kVector < at_.state_size) load();
+        SCIFUSE_UNROLL
+        for (int m = 0; m < kHeights; ++m) {
+          const Factor upper(states.template at<kVector>(top + 16 * m, first + kVector * t)),
+              lower(states.template at<kVector>(top + 16 * m + 8, first + kVector * t));
+          SCIFUSE_UNROLL
+          for (int n = 0; n < 4; ++n) mma(sums[m][n], upper, lower, factors[n]);
         }
       }
+      SCIFUSE_UNROLL
+      for (int r = 0; r < 2 * kHeights; ++r) {
+        Eight product;
+        SCIFUSE_UNROLL
+        for (int e = 0; e < 8; ++e) product.element[e] = sums[r / 2][e % 4][r % 2 * 2 + e / 4];
+        take(top + 8 * r, left + 8 * t, product);
+      }
     }
-    return squares * M::splat(-0.5);
   }
 };
 

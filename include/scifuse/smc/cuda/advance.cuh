@@ -1,84 +1,9 @@
 // Runs the model on a block's particles. Each warp takes its own chunk, striped over its lanes.
 #pragma once
 
-#include "scifuse/smc/cuda/streamed.cuh"
+#include "scifuse/smc/cuda/noise.cuh"
 
 namespace scifuse::smc::cuda {
-
-// Philox's twenty round keys then stay out of each thread's own registers.
-__device__ inline Stream uniform(Stream stream) {
-  const auto half = [&](int shift) {
-    return uint64_t{uniform(static_cast<uint32_t>(stream.key >> shift))} << shift;
-  };
-  return {half(0) | half(32), uniform(stream.time), uniform(stream.filter)};
-}
-
-template <class Real>
-__device__ Stream uniform_stream(const Io<Real>& io, uint32_t item) {
-  return uniform(io.stream(item));
-}
-
-// With `Striped`, the lanes' particles lie 32 apart, from a multiple of 32 Lanes plus the thread's
-// lane.
-template <class Real, int Lanes, bool Striped = false, bool Ahead = false>
-struct Noise {
-  const Stream& stream;
-  const Rows<Real>* given;  // the caller's normals, or null to draw them
-  Pack<int, Lanes> particle;
-  int last_particle;
-  const Vector<Real, 4>* ahead = nullptr;  // the first group, of lanes that lie 32 rows apart
-
-  __device__ void normals(int group, Pack<Real, Lanes> (&z)[4]) const {
-    Vector<Real, 4> four[Lanes];
-    if (!given || !given->data) {
-      SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k) {
-        if (Ahead && group == 0) {
-          four[k] = ahead[32 * k];
-        } else {
-          draw_normals<Real, uint32_t>(stream, particle.lane[k], group, four[k].element);
-        }
-      }
-    } else if (given->template in_vectors<4>()) {
-      SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k) {
-        four[k] = *reinterpret_cast<const Vector<Real, 4>*>(
-            given->at(smaller(particle.lane[k], last_particle), 0) + 4 * group);
-      }
-    } else {
-      SCIFUSE_UNROLL
-      for (int k = 0; k < Lanes; ++k)
-        four[k] =
-            given->template components<4>(smaller(particle.lane[k], last_particle), 4 * group);
-    }
-    SCIFUSE_UNROLL
-    for (int e = 0; e < 4 * Lanes; ++e) z[e % 4].lane[e / 4] = four[e / 4].element[e % 4];
-  }
-
-  // The rest is for a model that draws freely.
-  template <int N>
-  __device__ void normals(int group, Pack<Real, Lanes> (&z)[N]) const {
-    using Share = Sharing<N>;
-    constexpr int kTogether = Striped ? smaller(Lanes, Share::kParticles) : 1;
-    SCIFUSE_UNROLL
-    for (int k = 0; k < Lanes; k += kTogether) {
-      const int own = particle.lane[k], leader = Share::leader(own),
-                first = Share::first_element(own);
-      Vector<Real, kTogether * N> part;
-      if (Ahead && group == 0) {
-        part = *reinterpret_cast<const decltype(part)*>(ahead[32 * k - (own - leader)].element +
-                                                        first);
-      } else {
-        draw_normals<Real, uint32_t>(stream, leader, group, first, part.element);
-      }
-      SCIFUSE_UNROLL
-      for (int e = 0; e < kTogether * N; ++e) z[e % N].lane[k + e / N] = part.element[e];
-    }
-  }
-
-  __device__ const Stream& own_stream() const { return stream; }
-  __device__ uint32_t particle_of(int k) const { return particle.lane[k]; }
-};
 
 // A prior that takes one branch for all of a thread's particles, in place of a load for each.
 template <class Real>
@@ -95,7 +20,7 @@ struct Block {
   using Real = typename M::Real;
   using Index = Pack<int, Lanes>;
   using States = SharedRows<Real, larger(M::kWidth, 1)>;
-  static constexpr bool kInShared = M::kWidth > 0;
+
   static constexpr int kShare = Chunks * kChunk / Spread;  // rows that a warp runs the model on
 
   Real* scratch;
@@ -138,10 +63,6 @@ struct Block {
   // The particle that a row holds. Rows past the end repeat the last, and get no weight.
   __device__ int particle(int row) const { return first + smaller(row, count - 1); }
 
-  __device__ Slabs<Real> slabs() const {
-    return {states.data + warp * shape_of<M>().slabs * Slabs<Real>::kSize};
-  }
-
   __device__ bool owns_chunk() const { return Spread == 1 || warp < warps; }
 
   // A warp draws the first group of normals for one share of the rows.
@@ -181,23 +102,15 @@ struct Block {
     SCIFUSE_NO_UNROLL
     for (int start = warp * kShare; start < end; start += 32 * Lanes) {
       const Index row = Index::from([&](int k) { return start + 32 * k + lane_index(); });
-      // In global memory there is no spare row to write, so those lanes do the last one's work.
-      const Index own = Index::from(
-          [&](int k) { return kInShared ? row.lane[k] : smaller(row.lane[k], count - 1); });
-      const Noise<Real, Lanes, kInShared, Ahead> noise{
-          stream, given, Index::from([&](int k) { return first + own.lane[k]; }), first + count - 1,
+      const Noise<Real, Lanes, true, Ahead> noise{
+          stream, given, Index::from([&](int k) { return first + row.lane[k]; }), first + count - 1,
           normals + round * warps * kChunk + row.lane[0]};
-      const auto state = load(own);
-      Pack<Real, Lanes> log_likelihood;
-      if constexpr (kInShared) {
-        RegisterState<Pack<Real, Lanes>, M::kWidth> next;
-        log_likelihood = smc::advance(model, predict, M::kWidth, state, next, noise);
-        static_cast<void>(state[0]);  // a model that ignores a lazy state has yet to await it
-        to.store(row, next);
-      } else {
-        StreamedState next(to, own, slabs());
-        log_likelihood = smc::advance(model, predict, to.width, state, next, noise);
-      }
+      const auto state = load(row);
+      RegisterState<Pack<Real, Lanes>, M::kWidth> next;
+      const Pack<Real, Lanes> log_likelihood =
+          smc::advance(model, predict, M::kWidth, state, next, noise);
+      static_cast<void>(state[0]);  // a model that ignores a lazy state has yet to await it
+      to.store(row, next);
       add_prior(row, log_likelihood, prior);
     }
     if (end < limit) {
@@ -212,12 +125,7 @@ struct Block {
   // Each lane's row takes particle source(row) of a filter.
   template <class Source>
   __device__ auto gather(const Rows<Real>& filter, const Index& row, Source source) const {
-    const auto particle = Index::from([&](int k) { return source(row.lane[k]); });
-    if constexpr (kInShared) {
-      return load_rows<M::kWidth>(filter, particle);
-    } else {
-      return StreamedState(filter, particle, slabs());
-    }
+    return load_rows<M::kWidth>(filter, Index::from([&](int k) { return source(row.lane[k]); }));
   }
 
   // Starts to load the warp's share of a filter's states.

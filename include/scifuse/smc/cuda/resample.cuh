@@ -7,6 +7,7 @@
 
 namespace scifuse::smc::cuda {
 
+// A step's weights are in its output (step_spans.cuh). A second row of blocks sums its given ones.
 template <class Real>
 __global__ void __launch_bounds__(kTileThreads)
     resample_sum(const __grid_constant__ StepIo<Real> io, const Workspace<Real> work) {
@@ -15,10 +16,17 @@ __global__ void __launch_bounds__(kTileThreads)
   const int tile = static_cast<int>(blockIdx.x % io.num_tiles);
   reduction.open(warp_count());
   await_previous_kernel();
-  const Cumulative cumulative = weigh(
-      reduction, load_log_weights(io, io.first_item + place, tile * kTile, io.tile_size(tile)),
-      false, [](const TileScale<Real>&) {});
-  publish(work.weights(io, place), tile, cumulative, reduction.sum());
+  const uint32_t item = io.first_item + place;
+  const int first = tile * kTile, count = io.tile_size(tile);
+  const auto log_weights =
+      io.out_particles && blockIdx.y == 0
+          ? load_log_weights<Real>(io.out_log_weights + int64_t{item} * io.num_particles + first, 1,
+                                   count)
+          : load_log_weights(io, item, first, count);
+  const Cumulative cumulative = weigh(reduction, log_weights, false, [](const TileScale<Real>&) {});
+  const Weights weights = work.weights(io, place);
+  if (blockIdx.y == 0) return publish(weights, tile, cumulative, reduction.sum());
+  if (BlockTeam::rank() == 0) weights.sums[io.num_tiles + tile] = reduction.sum();
 }
 
 // The grid is (filters, parts), with one more row, if asked, to write the log-likelihood or, with

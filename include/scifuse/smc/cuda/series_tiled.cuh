@@ -5,12 +5,16 @@
 // slots: each block for itself if they are few, and otherwise some blocks for all, at a second
 // meeting.
 //
+// A model of run-time size is advanced in spans (span.cuh), between two more meetings, and its crew
+// may have more blocks than there are tiles.
+//
 // States alternate between the output and the workspace, so as to end in the output. Weights and
 // moments alternate between two sets, so that no block overwrites what a slower one is reading.
 #pragma once
 
 #include "scifuse/smc/cuda/advance.cuh"
 #include "scifuse/smc/cuda/ancestors.cuh"
+#include "scifuse/smc/cuda/span.cuh"
 #include "scifuse/smc/cuda/summarise.cuh"
 
 namespace scifuse::smc::cuda {
@@ -80,23 +84,25 @@ class TiledSeries {
     if (keeps_ledger()) shared_.ledger.open(io_, item);
     for (int step = -1;; ++step, ++stream_.time) {
       set_ ^= 1;
-      SCIFUSE_NO_UNROLL
-      for (int turn = 0, k = crew_.rank; k < io_.num_tiles; ++turn, k += crew_.size) {
-        const int tile = tile_at(step, k);
-        block_.take_tile(io_, tile);
+      if constexpr (!kInShared) {
+        if (step >= 0) advance_spans(step);
+      }
+      for_own_tiles(step, [&](int tile, int turn, int k) {
         if (step < 0) {
           enter_tile();
-        } else {
+        } else if constexpr (kInShared) {
           advance_tile(step, resample_ ? look_ahead(step, turn, k) : 0);
+        } else {
+          return_to_tile(step);
         }
         weigh_tile(step, tile);
-      }
+      });
       if (!conclude(step) || step + 1 == io_.steps) return;
     }
   }
 
  private:
-  static constexpr bool kInShared = Block<M>::kInShared;
+  static constexpr bool kInShared = M::kWidth > 0;
 
   __device__ bool keeps_ledger() const { return crew_.rank == 0 && BlockTeam::rank() == 0; }
   __device__ bool few_tiles() const { return io_.num_tiles <= kFewTiles; }
@@ -149,6 +155,16 @@ class TiledSeries {
   // Back and forth, so that a large filter starts on the tiles that are still in the cache.
   __device__ int tile_at(int step, int k) const { return step & 1 ? io_.num_tiles - 1 - k : k; }
 
+  template <class Visit>
+  __device__ void for_own_tiles(int step, Visit visit) {
+    SCIFUSE_NO_UNROLL
+    for (int turn = 0, k = crew_.rank; k < io_.num_tiles; ++turn, k += crew_.size) {
+      const int tile = tile_at(step, k);
+      block_.take_tile(io_, tile);
+      visit(tile, turn, k);
+    }
+  }
+
   // Returns the tile that owns this turn's first slot. The search is a chain of slow loads, so the
   // warps do it for several turns at once, and what the next needs can then be fetched early.
   __device__ int look_ahead(int step, int turn, int k) const {
@@ -173,48 +189,102 @@ class TiledSeries {
     return shared_.owners[entry];
   }
 
-  __device__ void advance_tile(int step, int owner) {
-    const int first = block_.first, count = block_.count, D = io_.state_size;
-    if (resample_) {
-      const Window window{block_.marks, first, count, owner};
-      pull_ancestors(io_.resampling.scheme, weights(set_ ^ 1), window, [&] {
-        const Stream before{stream_.key, stream_.time - 1, stream_.filter};
-        draw_ancestors<Real>(io_, item_, before, weights(set_ ^ 1), residuals(), window);
-      });
-    } else {
-      own_items(block_.log_weights) =
-          load_log_weights<Real>(io_.out_log_weights + first_particle() + first, 1, count);
-      keep_particles(block_.marks, first, count);
-    }
+  __device__ void find_ancestors(int owner) const {
+    const Window window{block_.marks, block_.first, block_.count, owner};
+    pull_ancestors(io_.resampling.scheme, weights(set_ ^ 1), window, [&] {
+      const Stream before{stream_.key, stream_.time - 1, stream_.filter};
+      draw_ancestors<Real>(io_, item_, before, weights(set_ ^ 1), residuals(), window);
+    });
+  }
 
-    const Rows<Real> from = step == 0 && !moves_input()
-                                ? Rows<Real>::of(io_.particles, io_, item_)
-                                : Rows<Real>::dense(states_after(step - 1), D);
+  __device__ void reload_log_weights() const {
+    own_items(block_.log_weights) = load_log_weights<Real>(
+        io_.out_log_weights + first_particle() + block_.first, 1, block_.count);
+  }
+
+  __device__ Rows<Real> states_before(int step) const {
+    return step == 0 && !moves_input() ? Rows<Real>::of(io_.particles, io_, item_)
+                                       : Rows<Real>::dense(states_after(step - 1), io_.state_size);
+  }
+
+  __device__ void advance_tile(int step, int owner) {
+    if (resample_) {
+      find_ancestors(owner);
+    } else {
+      reload_log_weights();
+      keep_particles(block_.marks, block_.first, block_.count);
+    }
+    const Rows<Real> from = states_before(step);
     const auto ancestor = [&](int row) { return block_.marks[row]; };
     const auto prior = [&](int row) {
       return resample_ ? io_.equal_log_weight : block_.log_weights[row] - shift_;
     };
-    const M model(params_, scratch());
-    const bool predict = io_.predicts(stream_);
-    const auto load = [&](const auto& row) { return block_.gather(from, row, ancestor); };
-    if constexpr (kInShared) {
-      block_.advance(model, 0, predict, stream_, nullptr, load, block_.states, prior);
-      block_.write_states(states_after(step), D);
-    } else {
-      block_.advance(model, 0, predict, stream_, nullptr, load, own_rows(states_after(step)),
-                     prior);
+    block_.advance(
+        M(params_, scratch()), 0, io_.predicts(stream_), stream_, nullptr,
+        [&](const auto& row) { return block_.gather(from, row, ancestor); }, block_.states, prior);
+    block_.write_states(states_after(step), io_.state_size);
+    if (io_.all_particles) write_history(step, ancestor);
+  }
+
+  __device__ int32_t* all_ancestors() const {
+    return work_.ancestors + int64_t{blockIdx.y} * work_.particle_pitch;
+  }
+
+  __device__ void advance_spans(int step) {
+    if (resample_) {
+      for_own_tiles(step, [&](int, int turn, int k) {
+        find_ancestors(look_ahead(step, turn, k));
+        write_striped(all_ancestors() + block_.first, block_.count,
+                      [&](int row) { return block_.marks[row]; });
+        __syncwarp();
+        own_items(block_.marks) = {};
+        __syncthreads();
+      });
+      crew_.meet();
     }
+    Real* const log_weights = io_.out_log_weights + first_particle();
+    SCIFUSE_NO_UNROLL
+    for (int first = crew_.rank * work_.span; first < io_.num_particles;
+         first += crew_.size * work_.span) {
+      const Span<Real> span{states_before(step),
+                            resample_ ? all_ancestors() : nullptr,
+                            {},
+                            states_after(step),
+                            stream_,
+                            io_.predicts(stream_),
+                            work_.span,
+                            first,
+                            smaller(work_.span, io_.num_particles - first)};
+      advance_span(M(params_, scratch()), span, [&](int particle, Real log_likelihood) {
+        Real& own = log_weights[particle];
+        own = (resample_ ? io_.equal_log_weight : own - shift_) + log_likelihood;
+      });
+    }
+    crew_.meet();
+  }
+
+  __device__ void return_to_tile(int step) const {
+    reload_log_weights();
+    __syncwarp();
     if (!io_.all_particles) return;
+    write_history(step, [&](int row) {
+      return resample_ ? all_ancestors()[block_.first + row] : block_.first + row;
+    });
+  }
+
+  template <class Ancestor>
+  __device__ void write_history(int step, Ancestor ancestor) const {
     const int64_t at = io_.row(item_, step) * io_.num_particles;
+    const int D = io_.state_size;
     if constexpr (kInShared) {
       block_.write_states(io_.all_particles + at * D, D);
-    } else if (chunk_start() < count) {  // or it would read a row that another warp is writing
+    } else {
       copy_rows<0>(own_rows(io_.all_particles + at * D).data,
-                   Rows<Real>::dense(states_after(step), D), D, chunk_start(), 0, count,
+                   Rows<Real>::dense(states_after(step), D), D, chunk_start(), 0, block_.count,
                    [&](int row) { return block_.particle(row); });
     }
     block_.write_log_weights(io_.all_log_weights + at);
-    write_striped(io_.all_ancestors + at + first, count, ancestor);
+    write_striped(io_.all_ancestors + at + block_.first, block_.count, ancestor);
     __syncwarp();
   }
 

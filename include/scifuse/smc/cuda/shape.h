@@ -30,7 +30,6 @@ struct ModelShape {
   int width;
   int real_bytes;
   bool heavy;
-  int slabs = 1;
 
   SCIFUSE_INLINE constexpr int bytes() const { return width * real_bytes; }
   SCIFUSE_INLINE constexpr bool narrow() const { return width > 0 && bytes() <= 32; }
@@ -55,9 +54,7 @@ struct ModelShape {
 
 template <class M>
 SCIFUSE_INLINE constexpr ModelShape shape_of() {
-  ModelShape shape{M::kWidth, sizeof(typename M::Real), M::kHeavy};
-  if constexpr (requires { M::kSlabs; }) shape.slabs = M::kSlabs;
-  return shape;
+  return {M::kWidth, sizeof(typename M::Real), M::kHeavy};
 }
 
 struct SizedModel : ModelShape {
@@ -80,6 +77,32 @@ inline constexpr Holding kResidentSeries{4, 2, 2, 32, 5};
 inline constexpr Holding kResidentInPlace{2, 1, 2, 32, 5};
 inline constexpr Holding kTiledSeries{4, 1, 1, 0, 4};
 
+// How many states of run-time size a block advances together (span.cuh), in how much memory.
+struct SpanShape {
+  static constexpr int kBlocks = 3;  // to a multiprocessor, which leaves 168 registers
+  static constexpr int kRunBytes = 64;
+
+  int rows = 0;
+  int bytes = 0;
+
+  // Each warp has a slab, with a run of components and one more for each lane.
+  static SpanShape streamed(int real_bytes) {
+    return {kTileThreads, kTileThreads * (kRunBytes + real_bytes)};
+  }
+
+  // The built-in model holds whole rows, before and after. Two rows' runs lie in different banks.
+  static SCIFUSE_INLINE int row_bytes(int state_size, int real_bytes) {
+    return round_up(state_size, 16) * real_bytes | kRunBytes;
+  }
+  // More rows share each read of the matrices, but leave room for fewer blocks.
+  static SpanShape held(int state_size, int real_bytes, int particles) {
+    const int each = 2 * row_bytes(state_size, real_bytes), least = 128 / real_bytes;
+    int rows = kTileThreads;
+    while (rows > least && (rows * each > 68 << 10 || rows / 2 >= particles)) rows /= 2;
+    return {rows, rows * each};
+  }
+};
+
 // `spread` is how many warps run the model on each chunk of particles (clerk.cuh): 1, 2 or, for a
 // heavy model, this. Twice as many would leave a block no room for its clerk.
 inline constexpr int kMostSpread = 4;
@@ -94,12 +117,8 @@ SCIFUSE_INLINE constexpr int blocks_per_multiprocessor(const ModelShape& model, 
   const int bytes = model.bytes();
   if (spread > 1) return bytes > 64 || holding.states > 1 || spread > 2 ? 1 : 2;
   if (bytes > 32) return holding.extra_threads > 0 && model.steps_in_threes(spread) ? 3 : 2;
-  // A float32 product's sums and split operands need more than 128 registers.
-  if (bytes == 0)
-    return model.slabs > 1 && model.real_bytes == 4 && holding.extra_threads > 0 ? 2 : 3;
-  return bytes > 0 && bytes <= 16 && model.real_bytes == 4 ? holding.blocks
-         : holding.extra_threads > 0                       ? 3
-                                                           : 4;
+  if (bytes == 0) return SpanShape::kBlocks;
+  return bytes <= 16 && model.real_bytes == 4 ? holding.blocks : holding.extra_threads > 0 ? 3 : 4;
 }
 
 SCIFUSE_INLINE constexpr int resident_blocks(const ModelShape& model, int spread) {
@@ -107,12 +126,7 @@ SCIFUSE_INLINE constexpr int resident_blocks(const ModelShape& model, int spread
   return blocks_per_multiprocessor(model, kResidentSeries, spread);
 }
 
-// A warp's slab has a run of components, and one more, for so many rows of each lane
-// (streamed.cuh).
-inline constexpr int kSlabRunBytes = 64, kSlabLanes = 2;
-
-// Byte offsets. A model of run-time size keeps its states and scratch in global memory, and has
-// slabs in the states' place.
+// Byte offsets. A model of run-time size keeps its states and scratch in global memory.
 struct SharedLayout {
   int real, marks, log_weights, states, state_bytes, normals, moments;
 
@@ -123,9 +137,7 @@ struct SharedLayout {
         marks(model.width > 0 ? holding.scratches * model.scratch_size * real : 0),
         log_weights(marks + threads * kItems * holding.mark_bytes),
         states(log_weights + threads * kItems * real),
-        state_bytes(threads * (model.width > 0
-                                   ? kItems * model.width * real
-                                   : model.slabs * kSlabLanes * (kSlabRunBytes + real))),
+        state_bytes(threads * kItems * model.width * real),
         normals(states + holding.states * state_bytes),
         moments(normals + (ahead ? holding.states * threads * kItems * 4 * real : 0)) {}
 
@@ -186,7 +198,7 @@ struct CompactShape {
 // What a launch of the step's kernel does once a tile is weighted.
 enum class StepPass : unsigned char {
   whole,      // resamples it, with the rest of its block or cluster
-  sums,       // publishes its sums and, for a model of run-time size, its states and weights
+  sums,       // publishes its sums
   offspring,  // resamples it, now that the tiles have been placed; the prediction was repeated
   weighted,   // writes it out as it is
 };

@@ -69,10 +69,8 @@ class Step {
       load(first);
     }
     // The clerk takes the first part alone, and the last workers take the rest.
-    if constexpr (kInShared) {
-      prepare_all<M, WarpTeam>(params_, io_.batch, {item(first), 0, true}, block_.scratch,
-                               workers - block_.warp, clerk ? 1 << 20 : workers);
-    }
+    prepare_all<M, WarpTeam>(params_, io_.batch, {item(first), 0, true}, block_.scratch,
+                             workers - block_.warp, clerk ? 1 << 20 : workers);
     __syncthreads();
     if (in_cluster()) Cluster::wait();
     if (clerk) return serve();
@@ -89,13 +87,13 @@ class Step {
   }
 
  private:
-  static constexpr bool kInShared = Block<M>::kInShared, kAhead = shape_of<M>().draws_ahead(Spread),
+  static constexpr bool kAhead = shape_of<M>().draws_ahead(Spread),
                         kInThrees = shape_of<M>().steps_in_threes(Spread);
   static constexpr bool kRepeats = !kAhead && !kInThrees;
   // Wide states come straight from global memory, since warps would queue to stage so many bytes.
   static constexpr bool kStages = shape_of<M>().narrow();
   // Smaller states arrive in time for their use; fetching them earlier only crowds the L2 cache.
-  static constexpr bool kPrefetches = !kInShared || shape_of<M>().bytes() > 64;
+  static constexpr bool kPrefetches = shape_of<M>().bytes() > 64;
   // In threes there are registers for the built-in model to share its matrices between two lanes.
   static constexpr int kLanes = kInThrees && !DrawsFreely<M> ? 2 : M::kLanes;
   // Tiles of slots that are resampled at a time, so that an average tile needs one round.
@@ -110,10 +108,7 @@ class Step {
   __device__ Task& task(int turn) const { return shared_.tasks[turn & 3]; }
   __device__ uint32_t item(const Task& task) const { return io_.first_item + task.place; }
   __device__ Weights weights(const Task& task) const { return work_.weights(io_, task.place); }
-  __device__ Real* scratch(int turn) const {
-    return kInShared ? block_.scratch_for(turn)
-                     : work_.scratch + task(turn).place * work_.scratch_pitch;
-  }
+  __device__ Real* scratch(int turn) const { return block_.scratch_for(turn); }
 
   // The second pass starts only once the first has ended, so it can predict while the kernel
   // between them is still placing the tiles.
@@ -145,21 +140,17 @@ class Step {
     } else {
       shared_.desk.stand_by(round, block_.workers);
     }
-    if (pass_ == StepPass::weighted) return;
-    if constexpr (!kInShared) {
-      cumulative.store(weights(own).cumulative + block_.first);
-    } else if (pass_ != StepPass::sums) {
-      const TileSlots slots = pass_ == StepPass::whole
-                                  ? shared_.desk.placing(io_, round, own.tile, false).slots
-                                  : shared_.desk.slots[round];
-      if (static_cast<int>(uniform(slots.begin)) < 0) return write_failure(own);
-      const int span = own.span;
-      const int begin = span > 0 ? span * kSpan : slots.begin;
-      write_offspring(
-          own, slots, static_cast<int>(uniform(begin)),
-          static_cast<int>(uniform(min(slots.end, (begin & -kSpan) + (span > 0 ? 1 : 2) * kSpan))),
-          cumulative);
-    }
+    if (pass_ == StepPass::weighted || pass_ == StepPass::sums) return;
+    const TileSlots slots = pass_ == StepPass::whole
+                                ? shared_.desk.placing(io_, round, own.tile, false).slots
+                                : shared_.desk.slots[round];
+    if (static_cast<int>(uniform(slots.begin)) < 0) return write_failure(own);
+    const int span = own.span;
+    const int begin = span > 0 ? span * kSpan : slots.begin;
+    write_offspring(
+        own, slots, static_cast<int>(uniform(begin)),
+        static_cast<int>(uniform(min(slots.end, (begin & -kSpan) + (span > 0 ? 1 : 2) * kSpan))),
+        cumulative);
   }
 
   // They take the place of the log-weights, once those are in registers.
@@ -202,27 +193,19 @@ class Step {
         return block_.gather(from, row, [&](int local) { return block_.particle(local); });
       }
     };
-    if constexpr (kInShared) {
-      const auto advance = [&](const Rows<Real>* given) __attribute__((always_inline)) {
-        block_.advance(model, 0, io_.predicts(stream), stream, given, load, block_.states, prior);
-      };
-      // Twice, so that neither loop branches on where its noise comes from.
-      if (!DrawsFreely<M> && io_.normals.data) return advance(&normals);
-      advance(nullptr);
-    } else {
-      const int D = io_.state_size;
-      Real* const to = pass_ == StepPass::weighted ? io_.out_particles + own.first_slot * D
-                                                   : work_.states_at(own.place);
-      block_.advance(model, 0, io_.predicts(stream), stream, &normals, load,
-                     Rows<Real>::dense(to + int64_t{block_.first} * D, D), prior);
-    }
+    const auto advance = [&](const Rows<Real>* given) __attribute__((always_inline)) {
+      block_.advance(model, 0, io_.predicts(stream), stream, given, load, block_.states, prior);
+    };
+    // Twice, so that neither loop branches on where its noise comes from.
+    if (!DrawsFreely<M> && io_.normals.data) return advance(&normals);
+    advance(nullptr);
   }
 
   __device__ Cumulative weigh(int turn) const {
     const int round = turn & 1, D = io_.state_size;
     if (pass_ == StepPass::weighted) {
       const int64_t first = task(turn).first_slot;
-      if constexpr (kInShared) block_.write_states(io_.out_particles + first * D, D);
+      block_.write_states(io_.out_particles + first * D, D);
       block_.write_log_weights(io_.out_log_weights + first);
       shared_.desk.stand_by(round, block_.workers);
       return {};
@@ -376,7 +359,7 @@ class Step {
         weights(own).sums[own.tile] = desk.reduction[round].sum();
         weights(own).sums[io_.num_tiles + own.tile] = prior;
         if (concludes) work_.totals[2 * own.place] = constant;
-      } else if (kInShared && pass_ == StepPass::whole) {
+      } else if (pass_ == StepPass::whole) {
         const Totals totals = desk.place(io_, turn, prior, concludes);
         if (totals.sum.usable()) write_equal_weights(own);
         if (concludes) {
@@ -408,12 +391,10 @@ class Step {
 
   __device__ void look_ahead(int turn) const {
     const Task& next = task(turn);
-    if constexpr (kInShared) {
-      if (turn > 1 && next.place == task(turn - 2).place) return;
-      prepare_all<M, WarpTeam>(params_, io_.batch, {item(next), 0, turn == 1 || !io_.shares_model},
-                               scratch(turn));
-      __syncwarp();
-    }
+    if (turn > 1 && next.place == task(turn - 2).place) return;
+    prepare_all<M, WarpTeam>(params_, io_.batch, {item(next), 0, turn == 1 || !io_.shares_model},
+                             scratch(turn));
+    __syncwarp();
   }
 
   const StepIo<Real>& io_;
@@ -425,18 +406,6 @@ class Step {
   Stream stream_;
   unsigned next_ = Cluster::index();  // the clerk's place in the list of tasks
 };
-
-// A model of run-time size has too much scratch for shared memory: each filter's is prepared
-// in the workspace beforehand. The grid is (filters, blocks that share its parts).
-template <Model M>
-__global__ void __launch_bounds__(kMostPreparingThreads)
-    step_prepare(const __grid_constant__ StepIo<typename M::Real> io,
-                 const __grid_constant__ typename M::Params params,
-                 const Workspace<typename M::Real> work) {
-  await_previous_kernel();
-  prepare_all<M, BlockTeam>(params, io.batch, {io.first_item + blockIdx.x, 0, true},
-                            work.scratch + blockIdx.x * work.scratch_pitch, blockIdx.y, gridDim.y);
-}
 
 template <Model M, int Spread>
 __global__ void __launch_bounds__(block_threads(kStep, Spread),

@@ -6,6 +6,7 @@
 #include "scifuse/smc/cuda/series_resident.cuh"
 #include "scifuse/smc/cuda/series_tiled.cuh"
 #include "scifuse/smc/cuda/step.cuh"
+#include "scifuse/smc/cuda/step_spans.cuh"
 #include "scifuse/smc/model_code.h"
 
 namespace scifuse::smc::cuda {
@@ -21,7 +22,7 @@ inline constexpr int kSpreadOf = M::kHeavy ? kMostSpread : 2;
 template <class M>
 const void* step_kernel_of(KernelKind kind, int spread) {
   if constexpr (M::kWidth == 0) {
-    return kind == KernelKind::step ? address_of(step<M, 1>) : address_of(step_prepare<M>);
+    return kind == KernelKind::step_spans ? address_of(step_spans<M>) : address_of(step_prepare<M>);
   } else {
     if constexpr (shape_of<M>().narrow()) {
       if (kind == KernelKind::step_packed) return address_of(step_packed<M>);

@@ -33,7 +33,8 @@ extern "C" __attribute__((visibility("default"))) const void* scifuse_functions(
 # Each kernel's header, and whether it is a template on the spread.
 _KERNELS = {
     "step": ("step", True),
-    "step_prepare": ("step", False),
+    "step_prepare": ("step_spans", False),
+    "step_spans": ("step_spans", False),
     "step_packed": ("packed", False),
     "series_packed": ("packed", False),
     "series_resident": ("series_resident", True),
