@@ -115,19 +115,28 @@ nb::object module_step(const TorchHost& torch, nb::handle particles, nb::handle 
                             ? nb::try_cast(draws, key)
                             : nb::try_cast(draws, stream, false) && stream;
   if (!can_draw || !Python::is_real(process_noise) || !Python::is_real(obs_noise) ||
-      !torch.are_ready({particles, log_weights, observation, A, C}))
+      !torch.can_view({particles, log_weights, observation, A, C}))
     return nb::none();
 
   Viewer view;
-  smc::StepArgs args{
-      .model = smc::LinearGaussianArgs{.A = view("A", A),
-                                       .C = view("C", C),
-                                       .Q = {.scale = nb::cast<double>(process_noise)},
-                                       .R = {.scale = nb::cast<double>(obs_noise)}},
-      .particles = view("particles", particles),
-      .log_weights = view("log_weights", log_weights),
-      .observation = view("observation", observation),
-      .random = {static_cast<uint64_t>(key)}};
+  smc::StepArgs args;
+  auto& model = std::get<smc::LinearGaussianArgs>(args.model);
+  try {
+    args.particles = view("particles", particles);
+    args.log_weights = view("log_weights", log_weights);
+    args.observation = view("observation", observation);
+    model.A = view("A", A);
+    model.C = view("C", C);
+  } catch (const std::invalid_argument&) {
+    return nb::none();
+  }
+  const DType type = args.particles.dtype;
+  if ((type != DType::float32 && type != DType::float64) || args.log_weights.dtype != type ||
+      args.observation.dtype != type || model.A.dtype != type || model.C.dtype != type)
+    return nb::none();
+  model.Q.scale = nb::cast<double>(process_noise);
+  model.R.scale = nb::cast<double>(obs_noise);
+  args.random.key = key;
   const Host host(torch, particles, args.particles.device);
   const smc::Plan plan = smc::plan(args, host.properties(), Host::smc_path());
   const nb::object drawn = stream ? stream->draw(host, plan, args) : nb::none();

@@ -47,39 +47,37 @@ TorchHost::TorchHost(nb::handle torch)
 
 bool TorchHost::is_plain(nb::handle tensor, bool by_autograd) const {
   return (tensor.type().is(tensor_) || tensor.type().is(parameter_)) && !is_true(is_neg_(tensor)) &&
-         !(by_autograd && is_true(requires_grad_.of(tensor)) && is_true(is_grad_enabled_()));
+         !(by_autograd && is_true(requires_grad_.of(tensor)));
 }
 
-// A call on the meta device is only for its shapes.
-bool TorchHost::is_anything_watching(nb::handle tensor) const {
-  return (!tensor.is_none() && is_true(is_meta_.of(tensor))) ||
-         std::ranges::any_of(watchers_, [](const nb::object& ask) { return is_true(ask()); });
+bool TorchHost::is_anything_watching() const {
+  return std::ranges::any_of(watchers_, [](const nb::object& ask) { return is_true(ask()); });
 }
 
 bool TorchHost::is_unwatched(const nb::tuple& tensors, bool by_autograd) const {
+  by_autograd = by_autograd && is_true(is_grad_enabled_());
   for (const nb::handle tensor : tensors) {
     if (!tensor.is_none() && !is_plain(tensor, by_autograd)) return false;
   }
-  return !is_anything_watching(tensors[0]);
+  return (tensors[0].is_none() || !is_true(is_meta_.of(tensors[0]))) && !is_anything_watching();
 }
 
-bool TorchHost::are_ready(std::initializer_list<nb::handle> given, nb::handle optional) const {
-  nb::object common;
-  const auto agrees = [&](nb::handle tensor) {
-    if (!is_plain(tensor, true)) return false;
-    if (common.is_valid()) return dtype_.of(tensor).is(common);
-    common = dtype_.of(tensor);
-    return common.is(dtypes_[std::to_underlying(DType::float32)]) ||
-           common.is(dtypes_[std::to_underlying(DType::float64)]);
-  };
-  if (!std::ranges::all_of(given, agrees)) return false;
-  if (optional.is_valid()) {
-    for (const nb::handle tensor : nb::borrow<nb::tuple>(optional)) {
-      if (!tensor.is_none() && !agrees(tensor)) return false;
-    }
+bool TorchHost::can_view(std::initializer_list<nb::handle> tensors) const {
+  const bool records = is_true(is_grad_enabled_());
+  return std::ranges::all_of(tensors, [&](nb::handle own) { return is_plain(own, records); }) &&
+         nb::cast<int>(forward_ad_.attr(forward_level_)) < 0 && !is_anything_watching();
+}
+
+bool TorchHost::are_ready(const nb::tuple& data, const nb::tuple& model) const {
+  if (!can_view({data[0], data[1], data[2]}) || is_true(is_meta_.of(data[0]))) return false;
+  const nb::object common = dtype_.of(data[0]);
+  const bool records = is_true(is_grad_enabled_());
+  for (const nb::handle own : model) {
+    if (!own.is_none() && !(is_plain(own, records) && dtype_.of(own).is(common))) return false;
   }
-  return nb::cast<int>(forward_ad_.attr(forward_level_)) < 0 &&
-         !is_anything_watching(*given.begin());
+  return dtype_.of(data[1]).is(common) && dtype_.of(data[2]).is(common) &&
+         (common.is(dtypes_[std::to_underlying(DType::float32)]) ||
+          common.is(dtypes_[std::to_underlying(DType::float64)]));
 }
 
 void* TorchHost::stream(Device device) const {
@@ -117,10 +115,7 @@ void bind_torch_host(nb::module_& module) {
   nb::class_<TorchHost>(module, "TorchHost")
       .def(nb::init<nb::handle>())
       .def("is_unwatched", &TorchHost::is_unwatched)
-      .def("are_ready",
-           [](const TorchHost& self, const nb::tuple& data, const nb::tuple& model) {
-             return self.are_ready({data[0], data[1], data[2]}, model);
-           })
+      .def("are_ready", &TorchHost::are_ready)
       .def_rw("allocates_quickly", &TorchHost::allocates_quickly);
 }
 

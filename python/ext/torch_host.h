@@ -17,11 +17,14 @@ class TorchHost {
  public:
   explicit TorchHost(nb::handle torch);
 
-  // Whether no tracer, transform, subclass or lazy sign needs the dispatcher, nor autograd if that
-  // counts. `tensors` may hold None.
+  // Whether no tracer, transform, subclass, lazy sign or meta device needs the dispatcher, nor
+  // autograd if that counts. `tensors` may hold None.
   bool is_unwatched(const nb::tuple& tensors, bool by_autograd) const;
-  // Whether, besides, they are all float32 or all float64, and so are any of `optional`.
-  bool are_ready(std::initializer_list<nb::handle> given, nb::handle optional = {}) const;
+  // The same with autograd, in both modes, for tensors whose devices and types are yet to be read.
+  bool can_view(std::initializer_list<nb::handle> tensors) const;
+  // Whether a step can take these as they are: all float32 or all float64, and none watched. Only
+  // `model` may hold None.
+  bool are_ready(const nb::tuple& data, const nb::tuple& model) const;
 
   void* stream(Device device) const;
   int threads() const;
@@ -43,7 +46,7 @@ class TorchHost {
 
   nb::object arguments_for(const Shape& shape, DType dtype) const;
   bool is_plain(nb::handle tensor, bool by_autograd) const;
-  bool is_anything_watching(nb::handle tensor) const;
+  bool is_anything_watching() const;
 
   nb::object tensor_, parameter_, is_neg_;
   Property requires_grad_, is_meta_, dtype_;

@@ -85,6 +85,16 @@ __device__ void mma(float (&sum)[4], const Operand<float, N>& top, const Operand
 template <int N>
 __device__ void mma(double (&sum)[4], const Operand<double, N>& top,
                     const Operand<double, N>& bottom, const Operand<double, N>& b) {
+#if __CUDA_ARCH__ >= 900
+  // The older, smaller instruction runs at half the rate here.
+  SCIFUSE_UNROLL
+  for (int k = 0; k < N; ++k) {
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+        "{%0,%1,%2,%3};"
+        : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])
+        : "d"(top.value.element[k]), "d"(bottom.value.element[k]), "d"(b.value.element[k]));
+  }
+#else
   SCIFUSE_UNROLL
   for (int e = 0; e < 2 * N; ++e) {
     const int k = e / 2, half = e % 2;
@@ -92,6 +102,7 @@ __device__ void mma(double (&sum)[4], const Operand<double, N>& top,
         : "+d"(sum[2 * half]), "+d"(sum[2 * half + 1])
         : "d"((half ? bottom : top).value.element[k]), "d"(b.value.element[k]));
   }
+#endif
 }
 
 }  // namespace scifuse

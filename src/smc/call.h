@@ -69,7 +69,7 @@ Job job_of(const FilterArgs& args);
 template <class Real>
 SpanShape span_of(const Plan& plan, const Job& job) {
   if (plan.model_width > 0 || job.state_size == 0) return {};
-  return job.custom ? SpanShape::streamed(sizeof(Real))
+  return job.custom ? SpanShape::streamed(sizeof(Real), plan.num_particles)
                     : SpanShape::held(job.state_size, sizeof(Real), plan.num_particles);
 }
 

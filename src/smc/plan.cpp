@@ -9,8 +9,8 @@ namespace {
 constexpr int64_t kRoundBytes = int64_t{256} << 20;
 // A CPU thread is worth waking for about this many operations.
 constexpr double kWorkPerThread = 3e5;
-// What a crew's meeting costs, in tiles or spans.
-constexpr double kMeeting = 0.5;
+// What a crew's meeting costs, in tiles; and all of a step's, in spans.
+constexpr double kMeeting = 0.5, kSpanMeetings = 2;
 
 // With this many operations for each particle, more multiprocessors repay a span's extra passes.
 constexpr double kWorthSpans = 4000;
@@ -133,8 +133,8 @@ class Planner {
     for (int size = smaller(pieces, capacity); size > 0; --size) {
       const int share = ceil_div(pieces, size);
       size = ceil_div(pieces, share);
-      const double cost =
-          static_cast<double>(ceil_div(filters_, crews_of(size))) * (share + kMeeting);
+      const double cost = static_cast<double>(ceil_div(filters_, crews_of(size))) *
+                          (share + (span > 0 ? kSpanMeetings : kMeeting));
       if (cost < best) plan_.blocks_per_filter = size;
       best = smaller(best, cost);
       if (crews_of(size) == filters_) break;

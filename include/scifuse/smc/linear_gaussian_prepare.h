@@ -35,6 +35,8 @@ class LinearGaussianPreparation {
 
  private:
   using Layout = LinearGaussianLayout<Width>;
+  // A large matrix goes in runs of a column, which lie together in the scratch.
+  static constexpr int kAtOnce = Width > 0 ? 1 : 8;
 
   template <class Visit>
   static SCIFUSE_INLINE void for_each(int count, Visit visit) {
@@ -56,14 +58,22 @@ class LinearGaussianPreparation {
   SCIFUSE_INLINE void fetch(const Strided& array, int rows, int padded_rows, Place place) const {
     const Real* from = now(array);
     const int columns = array.data ? at_.state_size : 0;
-    for_each(padded_rows * at_.pitch(), [&](unsigned e) {
-      const int row = static_cast<int>(e / at_.pitch()), column = static_cast<int>(e % at_.pitch());
-      Real* to = scratch_ + place(row, column);
-      if (row < rows && column < columns) {
-        Team::fetch(to, from + row * array.stride[1] + column * array.stride[2]);
-      } else {
-        *to = 0;
+    for_each(padded_rows * at_.pitch() / kAtOnce, [&](unsigned e) {
+      const int top = static_cast<int>(e / at_.pitch()) * kAtOnce,
+                column = static_cast<int>(e % at_.pitch());
+      Real held[kAtOnce];
+      SCIFUSE_UNROLL
+      for (int k = 0, row = top; k < kAtOnce; ++k, ++row) {
+        Real* to = Width > 0 ? scratch_ + place(row, column) : held + k;
+        if (row < rows && column < columns) {
+          Team::fetch(to, from + row * array.stride[1] + column * array.stride[2]);
+        } else {
+          *to = 0;
+        }
       }
+      if constexpr (Width == 0)
+        *reinterpret_cast<Vector<Real, kAtOnce>*>(scratch_ + place(top, column)) =
+            bit_cast<Vector<Real, kAtOnce>>(held);
     });
   }
 
@@ -86,8 +96,12 @@ class LinearGaussianPreparation {
 
   SCIFUSE_INLINE bool has_off_diagonal(const Real* matrix) const {
     bool found = false;
-    for_each(at_.pitch() * at_.pitch(),
-             [&](unsigned e) { found |= e % (at_.pitch() + 1) != 0 && matrix[e] != 0; });
+    for_each(at_.pitch() * at_.pitch() / kAtOnce, [&](unsigned first) {
+      const auto& entries = reinterpret_cast<const Vector<Real, kAtOnce>*>(matrix)[first];
+      SCIFUSE_UNROLL
+      for (unsigned k = 0; k < kAtOnce; ++k)
+        found |= (entries.element[k] != 0) & ((first * kAtOnce + k) % (at_.pitch() + 1) != 0);
+    });
     return Team::any(found);
   }
 

@@ -92,12 +92,7 @@ __global__ void __launch_bounds__(128, sizeof(T) == 8 ? 2 : 4)
   const int first = 16 * static_cast<int>(blockIdx.x);
   const Segment task{static_cast<int>(digits.rest), s, first, first + 16, side, false};
   auto cells = first_cells<T, In, Runs>(p, task);
-  if constexpr (Runs > 0) {
-    // Not to L1, where each line's prefetch holds up the loads behind it.
-    if (lane_index() < 8 * Runs && hidden < p.padded_hidden)
-      prefetch_to_l2(static_cast<const T*>(p.weights.weight[side]) +
-                     32 * (hidden * Runs + lane_index()));
-  }
+
   prefetch_argument(p);
   await_previous_kernel();
   if (hidden >= p.padded_hidden) return;

@@ -21,6 +21,11 @@ class WideLinearGaussian : public LinearGaussian<Real, 0> {
     const int pitch = SpanShape::row_bytes(at_.state_size, sizeof(Real)) / int{sizeof(Real)};
     const Buffer before{span.memory(), pitch, span.capacity},
         after{span.memory() + span.capacity * pitch, pitch, span.capacity};
+    if (span.ancestors) {
+      for (int row = BlockTeam::rank(); row < span.capacity; row += BlockTeam::size())
+        sources(span, after)[row] = span.source(row);
+      __syncthreads();
+    }
     if (span.predict) {
       predict(span, before, after);
     } else {
@@ -84,15 +89,37 @@ class WideLinearGaussian : public LinearGaussian<Real, 0> {
       visit(e & (buffer.rows - 1), 4 * (e >> shift));
   }
 
+  static __device__ int* sources(const Span<Real>& span, const Buffer& either) {
+    return reinterpret_cast<int*>(span.memory() + 2 * either.rows * either.pitch);
+  }
+
   // It is only started.
   __device__ void fetch(const Span<Real>& span, const Buffer& to) const {
-    for_each_piece(to.rows, at_.pitch(), span.from.template in_vectors<kVector>(),
-                   [&]<int N>(int row, int column) {
-                     const bool exists = column < at_.state_size;
-                     copy_async<N * sizeof(Real)>(
-                         &to.template at<N>(row, column),
-                         span.from.at(span.source(row), exists ? column : 0), exists);
-                   });
+    const Rows<Real> from = span.from;
+    const int D = at_.state_size;
+    const auto copy = [&](auto source) {
+      for_each_piece(to.rows, D, from.template in_vectors<kVector>(),
+                     [&]<int N>(int row, int column) {
+                       copy_async<N * sizeof(Real)>(&to.template at<N>(row, column),
+                                                    from.at(source(row), column));
+                     });
+    };
+    if (span.ancestors) {
+      copy([rows = sources(span, to)](int row) { return rows[row]; });
+    } else {
+      copy([&](int row) { return span.particle(row); });
+    }
+    for (int row = BlockTeam::rank(); row < to.rows; row += BlockTeam::size()) {
+      SCIFUSE_NO_UNROLL
+      for (int d = D; d < at_.pitch();) {
+        if (d % 4 == 0) {
+          to.template at<4>(row, d) = {};
+          d += 4;
+        } else {
+          to.template at<1>(row, d++) = {};
+        }
+      }
+    }
   }
 
   __device__ void flush(const Span<Real>& span, const Buffer& from) const {
@@ -115,8 +142,9 @@ class WideLinearGaussian : public LinearGaussian<Real, 0> {
     const bool correlated = scratch_[Layout::kProcessCorrelated] != 0;
     if (!correlated) fetch(span, before);
     for_each_group(after, [&](int row, int column) {
-      const Four z = normals(span, row, column), deviation = known<4>(at_.deviation + column);
+      const Four deviation = known<4>(at_.deviation + column);
       Four sum = known<4>(at_.drift + column);
+      const Four z = normals(span, row, column);
       if (correlated) {
         before.template at<4>(row, column) = z;
       } else {
@@ -133,7 +161,7 @@ class WideLinearGaussian : public LinearGaussian<Real, 0> {
       __syncthreads();
       if (by_A && scratch_[Layout::kCoupled] == 0) return add_diagonal(before, after);
       const Real* const matrix = scratch_ + (by_A ? at_.A : at_.Q);
-      multiply(
+      multiply<4>(
           before, at_.pitch(), at_.pitch(), [&](int column) { return matrix + column; },
           [&](int row, int column, const Eight& product) {
             if (column >= at_.pitch()) return;
@@ -165,24 +193,11 @@ class WideLinearGaussian : public LinearGaussian<Real, 0> {
   template <class Weigh>
   __device__ void measure(const Span<Real>& span, const Buffer& states, Real* parts,
                           Weigh weigh) const {
-    const int observed = at_.padded_observation;
-    multiply(
-        states, observed, Layout::kPanel, [&](int o) { return scratch_ + at_.C(o, 0); },
-        [&](int row, int o, const Eight& product) {
-          Real squares = 0;
-          if (o < observed) {
-            const Eight intercept = known<8>(at_.intercept(o)),
-                        precision = known<8>(at_.precision(o));
-            SCIFUSE_UNROLL
-            for (int e = 0; e < 8; ++e) {
-              const Real scaled =
-                  (intercept.element[e] + product.element[e]) * precision.element[e];
-              squares = Math<Real>::mul_add(scaled, scaled, squares);
-            }
-          }
-          squares = warp_sum(squares, 4);
-          if (lane_in_quad() == 0) parts[o / kColumns * states.rows + row] = squares;
-        });
+    if (at_.observation_size <= kColumns / 2) {
+      sum_squares<2>(states, parts);
+    } else {
+      sum_squares<4>(states, parts);
+    }
     __syncthreads();
     SCIFUSE_NO_UNROLL
     for (int row = BlockTeam::rank(); row < span.count; row += BlockTeam::size()) {
@@ -195,35 +210,58 @@ class WideLinearGaussian : public LinearGaussian<Real, 0> {
     __syncthreads();
   }
 
-  // The matrix has a row for each padded component, `pitch` apart, and four of its `columns` from
-  // column_at(c). take(row, c, eight columns of the product) is called by whole warps, and c may be
-  // past the end.
-  template <class ColumnAt, class Take>
+  template <int Tiles>
+  __device__ void sum_squares(const Buffer& states, Real* parts) const {
+    const int observed = at_.padded_observation;
+    multiply<Tiles>(
+        states, observed, Layout::kPanel, [&](int o) { return scratch_ + at_.C(o, 0); },
+        [&](int row, int o, const Vector<Real, 2 * Tiles>& product) {
+          Real squares = 0;
+          if (o < observed) {
+            const auto intercept = known<2 * Tiles>(at_.intercept(o)),
+                       precision = known<2 * Tiles>(at_.precision(o));
+            SCIFUSE_UNROLL
+            for (int e = 0; e < 2 * Tiles; ++e) {
+              const Real scaled =
+                  (intercept.element[e] + product.element[e]) * precision.element[e];
+              squares = Math<Real>::mul_add(scaled, scaled, squares);
+            }
+          }
+          squares = warp_sum(squares, 4);
+          if (lane_in_quad() == 0) parts[o / kColumns * states.rows + row] = squares;
+        });
+  }
+
+  // A warp takes 8 Tiles of the matrix's `columns` at a time. It has a row for each padded
+  // component, `pitch` apart, and runs of Tiles from column_at(c). Whole warps call take(row, c, 2
+  // Tiles columns of the product), where c may be past the end.
+  template <int Tiles, class ColumnAt, class Take>
   __device__ void multiply(const Buffer& states, int columns, int pitch, ColumnAt column_at,
                            Take take) const {
+    using Run = Vector<Real, Tiles>;
     using Factor = Operand<Real, kVector>;
     const int g = quad_index(), t = lane_in_quad(), down = states.rows / (16 * kHeights);
     SCIFUSE_NO_UNROLL
-    for (int task = uniform_warp_index(); task < down * ceil_div(columns, kColumns);
+    for (int task = uniform_warp_index(); task < down * ceil_div(columns, 8 * Tiles);
          task += warp_count()) {
-      const int top = task % down * 16 * kHeights + g, left = task / down * kColumns;
-      // The lane brings a column to each of four products, and so receives eight in a row.
+      const int top = task % down * 16 * kHeights + g, left = task / down * 8 * Tiles;
+      // The lane brings a column to each product, and so receives neighbours.
       const Real* matrix =
-          column_at(left + 4 * g < columns ? left + 4 * g : 0) + kVector * t * pitch;
-      Four next[kVector];
+          column_at(left + Tiles * g < columns ? left + Tiles * g : 0) + kVector * t * pitch;
+      Run next[kVector];
       const auto load = [&] {
         SCIFUSE_UNROLL
         for (int e = 0; e < kVector; ++e)
-          next[e] = *reinterpret_cast<const Four*>(matrix + e * pitch);
+          next[e] = *reinterpret_cast<const Run*>(matrix + e * pitch);
         matrix += 4 * kVector * pitch;
       };
       load();
-      Real sums[kHeights][4][4] = {};
+      Real sums[kHeights][Tiles][4] = {};
       SCIFUSE_NO_UNROLL
       for (int first = 0; first < at_.state_size; first += 4 * kVector) {
-        Factor factors[4];
+        Factor factors[Tiles];
         SCIFUSE_UNROLL
-        for (int n = 0; n < 4; ++n) {
+        for (int n = 0; n < Tiles; ++n) {
           Vector<Real, kVector> column;
           SCIFUSE_UNROLL
           for (int e = 0; e < kVector; ++e) column.element[e] = next[e].element[n];
@@ -235,15 +273,16 @@ class WideLinearGaussian : public LinearGaussian<Real, 0> {
           const Factor upper(states.template at<kVector>(top + 16 * m, first + kVector * t)),
               lower(states.template at<kVector>(top + 16 * m + 8, first + kVector * t));
           SCIFUSE_UNROLL
-          for (int n = 0; n < 4; ++n) mma(sums[m][n], upper, lower, factors[n]);
+          for (int n = 0; n < Tiles; ++n) mma(sums[m][n], upper, lower, factors[n]);
         }
       }
       SCIFUSE_UNROLL
       for (int r = 0; r < 2 * kHeights; ++r) {
-        Eight product;
+        Vector<Real, 2 * Tiles> product;
         SCIFUSE_UNROLL
-        for (int e = 0; e < 8; ++e) product.element[e] = sums[r / 2][e % 4][r % 2 * 2 + e / 4];
-        take(top + 8 * r, left + 8 * t, product);
+        for (int e = 0; e < 2 * Tiles; ++e)
+          product.element[e] = sums[r / 2][e % Tiles][r % 2 * 2 + e / Tiles];
+        take(top + 8 * r, left + 2 * Tiles * t, product);
       }
     }
   }

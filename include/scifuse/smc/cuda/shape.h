@@ -86,11 +86,12 @@ struct SpanShape {
   int bytes = 0;
 
   // Each warp has a slab, with a run of components and one more for each lane.
-  static SpanShape streamed(int real_bytes) {
-    return {kTileThreads, kTileThreads * (kRunBytes + real_bytes)};
+  static SpanShape streamed(int real_bytes, int particles) {
+    return {tile_threads(particles), kTileThreads * (kRunBytes + real_bytes)};
   }
 
-  // The built-in model holds whole rows, before and after. Two rows' runs lie in different banks.
+  // The built-in model holds whole rows, before and after, and their sources. Two rows' runs lie in
+  // different banks.
   static SCIFUSE_INLINE int row_bytes(int state_size, int real_bytes) {
     return round_up(state_size, 16) * real_bytes | kRunBytes;
   }
@@ -99,7 +100,7 @@ struct SpanShape {
     const int each = 2 * row_bytes(state_size, real_bytes), least = 128 / real_bytes;
     int rows = kTileThreads;
     while (rows > least && (rows * each > 68 << 10 || rows / 2 >= particles)) rows /= 2;
-    return {rows, rows * each};
+    return {rows, rows * (each + int{sizeof(int)})};
   }
 };
 
