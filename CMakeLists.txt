@@ -60,6 +60,10 @@ add_library(scifuse STATIC
   src/opm/layout.cpp src/opm/plan.cpp src/opm/run.cpp src/opm/validate.cpp src/opm/cpu/gemm.cpp)
 target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas ${CMAKE_DL_LIBS})
 
+# The standard library's headers are a third of compiling most of these.
+target_precompile_headers(scifuse PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/src/runtime/checks.h>")
+
 foreach(isa IN LISTS SCIFUSE_ISAS)
   add_library(scifuse_${isa} OBJECT
     src/smc/cpu/tile_code_isa.cpp src/smc/cpu/step_isa.cpp src/smc/cpu/series_isa.cpp

@@ -34,15 +34,16 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Two thirds of compiling a model is reading xsimd, so a run with workers does that once."""
+    """Two thirds of compiling a model is reading headers, so a run with workers does that once."""
     if "SCIFUSE_TEST_HEADER" in os.environ:
         compiler._HOST_FLAGS += f" -include {os.environ['SCIFUSE_TEST_HEADER']}"
     if not config.getoption("numprocesses", None):
         return
     folder = tempfile.TemporaryDirectory()
     config.add_cleanup(folder.cleanup)
-    header = pathlib.Path(folder.name, "vectors.h")
-    header.write_text("#include <xsimd/xsimd.hpp>\n")
+    header = pathlib.Path(folder.name, "common.h")
+    names = ("samplers", "tables", "cpu/functions")
+    header.write_text("".join(f'#include "scifuse/smc/{name}.h"\n' for name in names))
     command, flags = compiler.host_compiler(), compiler.host_flags(paths.instruction_sets()[-1])
     # For another instruction set, GCC falls back on the header itself.
     if "Free Software" in compiler._host_version(tuple(command)):

@@ -10,13 +10,24 @@ CONVENTIONS = ["per_residue", "alphafold", "boltz", "esmfold", "rosettafold"]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
+def _product(function, *inputs):
+    """Most CPUs take ten times as long in 16 bits, for the same sums in float32, rounded once."""
+    if inputs[0].is_cuda or inputs[0].itemsize > 2 or torch.is_autocast_enabled("cpu"):
+        return function(*inputs)
+    return function(*(x if x is None else x.float() for x in inputs)).to(inputs[0].dtype)
+
+
+def _outer(a, b):
+    return torch.einsum("...sih,...sjk->...ijhk", a, b).flatten(-2)
+
+
 def plain(msa, mask, weights, convention):
     gain, shift, a_weight, a_bias, b_weight, b_bias, out_weight, out_bias = weights
     mask = torch.ones_like(msa[..., 0]) if mask is None else mask.to(msa.dtype)
     x = functional.layer_norm(msa, msa.shape[-1:], gain, shift)
-    a = functional.linear(x, a_weight, a_bias) * mask[..., None]
-    b = functional.linear(x, b_weight, b_bias) * mask[..., None]
-    z = functional.linear(torch.einsum("...sih,...sjk->...ijhk", a, b).flatten(-2), out_weight)
+    a = _product(functional.linear, x, a_weight, a_bias) * mask[..., None]
+    b = _product(functional.linear, x, b_weight, b_bias) * mask[..., None]
+    z = _product(functional.linear, _product(_outer, a, b), out_weight)
     n = torch.einsum("...si,...sj->...ij", mask, mask)[..., None]
     bias = 0 if out_bias is None else out_bias
     if convention == "per_residue":

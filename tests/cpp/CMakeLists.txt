@@ -13,6 +13,8 @@ add_executable(scifuse_tests
   test_custom_model.cpp test_opm.cpp test_plans.cpp test_simd.cpp test_struct_model.cpp)
 target_include_directories(scifuse_tests PRIVATE "${PROJECT_SOURCE_DIR}/python")
 target_link_libraries(scifuse_tests PRIVATE scifuse::scifuse scifuse_flags GTest::gtest_main)
+# Only the models, which set their own level, are worth optimising fully.
+target_compile_options(scifuse_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 if(SCIFUSE_GPU_TESTS)
   set(on_gpu CUDA)
   target_link_libraries(scifuse_tests PRIVATE CUDA::cudart_static)
