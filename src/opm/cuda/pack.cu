@@ -13,21 +13,17 @@ SCIFUSE_INLINE int64_t elements_of(const PackJob& job) {
 
 __global__ void pack(const __grid_constant__ PackJobs jobs) {
   int64_t e = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const PackJob* job = jobs.job;
+  while (e >= elements_of(*job) && job + 1 != std::end(jobs.job)) e -= elements_of(*job++);
+  if (e >= elements_of(*job)) return await_previous_kernel();
+  const int64_t row = e / job->padded[2], x = row / job->padded[1];
+  const int64_t y = row - x * job->padded[1], z = e - row * job->padded[2];
+  const bool inside = x < job->size[0] && y < job->size[1] && z < job->size[2];
+  const int64_t at = x * job->stride[0] + y * job->stride[1] + z * job->stride[2];
+  settle(at);
   await_previous_kernel();
-  SCIFUSE_NO_UNROLL
-  for (const PackJob& job : jobs.job) {
-    if (e >= elements_of(job)) {
-      e -= elements_of(job);
-      continue;
-    }
-    const int64_t row = e / job.padded[2], x = row / job.padded[1];
-    const int64_t y = row - x * job.padded[1], z = e - row * job.padded[2];
-    const bool inside = x < job.size[0] && y < job.size[1] && z < job.size[2];
-    const int64_t at = x * job.stride[0] + y * job.stride[1] + z * job.stride[2];
-    const double value = inside ? load_element<double>(job.from, job.from_type, at) : 0;
-    store_element(job.to, job.to_type, e, value);
-    return;
-  }
+  const double value = inside ? load_element<double>(job->from, job->from_type, at) : 0;
+  store_element(job->to, job->to_type, e, value);
 }
 
 }  // namespace

@@ -43,6 +43,9 @@ class SingleRow {
     folded_ = static_cast<T*>(job.folded) + cell * p.padded_pair_channels + first_channel_;
     folded_pitch_ = int64_t{p.items} * p.side[1].padded * p.padded_pair_channels;
     cell_ = cell;
+    const int c = first_channel_ + 8 * (lane_index() % 8);
+    reads_ = j_ < p.side[1].count && c < p.pair_channels;
+    requested_ = gradient_ + (reads_ ? c : 0) + row_of_line(lane_index() / 8) * row_stride();
   }
 
   __device__ void run() {
@@ -59,19 +62,20 @@ class SingleRow {
     }
     const float column_term = convert<float>(static_cast<const T*>(p_.side[1].counts)[cell_]);
     float sums[4][5][4] = {};  // 16 channels; eight hidden channels, or the bias
+    const int own_rows = j_ < p_.side[1].count ? a_.count - 4 * lane_in_quad() : 0;
     Rows next = load_rows(0);
     SCIFUSE_NO_UNROLL
-    for (int first = 0, slot = 0; first < a_.padded; first += kRows, slot = (slot + 1) % kStages) {
+    for (int first = 0, slot = 0, free = kStages - 1; first < a_.padded; first += kRows) {
       const Rows rows = next;
       next = load_rows(first + kRows);
       await_commits<kStages - 2>();
       __syncwarp();
-      request((slot + kStages - 1) % kStages, first + (kStages - 1) * kRows);
+      request(free, first + (kStages - 1) * kRows);
       Vector<float, 4> scale, bias;
       SCIFUSE_UNROLL
       for (int e = 0; e < 4; ++e) {
         // Padding needs some finite scale.
-        const bool exists = first + 4 * lane_in_quad() + e < a_.count && j_ < p_.side[1].count;
+        const bool exists = e < own_rows - first;
         const auto factors =
             gradient_factors<T>(p_, exists ? four(rows.terms).element[e] * column_term : 1);
         scale.element[e] = factors.scale;
@@ -79,6 +83,8 @@ class SingleRow {
       }
       add_to_folded(slot, rows, scale, bias, sums);
       if (job_.a_parts) add_to_a(slot, first, folded, scale);
+      free = slot;
+      slot = slot + 1 == kStages ? 0 : slot + 1;
     }
     if (j_ < p_.side[1].padded) write(sums);
   }
@@ -93,34 +99,41 @@ class SingleRow {
     return widen(reinterpret_cast<const Vector<T, 4>&>(words));
   }
 
+  __device__ int64_t row_stride() const { return job_.scale.gradient.stride[0]; }
+
+  // Past the end the gradient is zero, so any residues will do.
   __device__ Rows load_rows(int first) const {
-    const int i = first + 4 * lane_in_quad();
-    Rows rows{};
-    if (i >= a_.padded) return rows;
-    const T* from =
-        static_cast<const T*>(a_.values) + item_ * a_.item_stride + quad_index() * a_.padded + i;
+    const unsigned i = smaller(first + 4 * lane_in_quad(), a_.padded - 4);
+    const T* const values = static_cast<const T*>(a_.values) + item_ * a_.item_stride;
+    const T* const terms = static_cast<const T*>(a_.counts) + int64_t{item_} * a_.padded;
+    Rows rows;
     SCIFUSE_UNROLL
-    for (int k = 0; k < 4; ++k)
-      rows.values[k] = *reinterpret_cast<const uint2*>(from + 8 * k * a_.padded);
-    rows.terms = *reinterpret_cast<const uint2*>(static_cast<const T*>(a_.counts) +
-                                                 int64_t{item_} * a_.padded + i);
+    for (unsigned k = 0; k < 4; ++k)
+      rows.values[k] =
+          *reinterpret_cast<const uint2*>(values + ((quad_index() + 8 * k) * a_.padded + i));
+    rows.terms = *reinterpret_cast<const uint2*>(terms + i);
     return rows;
   }
 
+  // For each 16 residues in turn.
   __device__ void request(int slot, int first) {
-    const int unit = lane_index() % 8, c = first_channel_ + 8 * unit;
-    const bool exists = j_ < p_.side[1].count && c < p_.pair_channels;
-    SCIFUSE_UNROLL
-    for (int k = 0; k < kRows; k += 4) {
-      const int line = k + lane_index() / 8, i = first + row_of_line(line);
-      const bool read = exists && i < a_.count;
-      const T* pair = gradient_ + (read ? i * job_.scale.gradient.stride[0] : 0);
-      if (job_.scale.in_vectors) {
-        copy_async<16>(&own_.at(slot, line, unit), pair + (read ? c : 0), read);
-      } else {
-        const int64_t stride = job_.scale.gradient.stride[2];
+    const int unit = lane_index() % 8;
+    if (job_.scale.in_vectors && first + kRows <= a_.count) {
+      SCIFUSE_UNROLL
+      for (int k = 0; k < kRows; k += 4) {
+        copy_async<16>(&own_.at(slot, k + lane_index() / 8, unit),
+                       requested_ + row_of_line(k) * row_stride(), reads_);
+      }
+      requested_ += kRows * row_stride();
+    } else if (first < a_.padded) {
+      const int c = first_channel_ + 8 * unit;
+      const int64_t stride = job_.scale.gradient.stride[2];
+      SCIFUSE_NO_UNROLL
+      for (int line = lane_index() / 8; line < kRows; line += 4) {
+        const int i = first + row_of_line(line);
         reinterpret_cast<Packed<T>&>(own_.at(slot, line, unit)) =
-            gather_channels(pair + c * stride, stride, read ? p_.pair_channels - c : 0);
+            gather_channels(gradient_ + i * row_stride() + c * stride, stride,
+                            reads_ && i < a_.count ? p_.pair_channels - c : 0);
       }
     }
     commit_copies();
@@ -177,8 +190,7 @@ class SingleRow {
       SCIFUSE_UNROLL
       for (int e = 0; e < 4; ++e) total.element[e] += terms.element[e];
     }
-    const int64_t part = int64_t{blockIdx.x % job_.blocks} * p_.items + item_;
-    store_vector(job_.a_parts, (part * kHidden + h) * a_.padded + i, total);
+    store_vector(job_.a_parts + part_, h * a_.padded + i, total);
   }
 
   __device__ void write(const float (&sums)[4][5][4]) {
@@ -213,9 +225,12 @@ class SingleRow {
   WarpShared<T>* shared_;
   WarpShared<T>& own_;
   const int item_ = static_cast<int>(blockIdx.x / job_.blocks);
+  const int64_t part_ =
+      (int64_t{blockIdx.x % job_.blocks} * p_.items + item_) * kHidden * a_.padded;
   int j_, first_channel_;
+  bool reads_;  // whether the lane's channels exist
   int64_t cell_, folded_pitch_;
-  const T* gradient_;
+  const T *gradient_, *requested_;
   T* folded_;
 };
 
