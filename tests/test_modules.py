@@ -80,6 +80,27 @@ def test_filter_draws_the_bits_that_torch_would(device, shape, transposed, monke
         assert _torch_stream.stream_of(x.device) is not None
 
 
+def test_filter_does_not_wait_where_that_is_an_error(cuda, monkeypatch):
+    monkeypatch.setattr(_torch_stream, "_streams", {})
+    module, x = ParticleFilterStep(4, 2, 50).cuda(), torch.randn(3, 50, 4, device=cuda)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        moved, _ = module(x, x[..., 0], x[:, 0, :2])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert moved.isfinite().all()
+
+
+@pytest.mark.parametrize("key", [0, -1, 2**63 - 1, 2**63, 2**64 - 1, True])
+def test_filter_has_the_same_bits_whatever_it_must_convert(device, key):
+    module = ParticleFilterStep(3, 2, 70).to(device)
+    x, y = torch.randint(-9, 9, (2, 70, 3), device=device), torch.ones(2, device=device)
+    log_w = torch.zeros(70, device=device)
+    expected = module(x.float(), log_w, y, key=key)
+    for given in (x, x.tolist(), x.float().requires_grad_(), torch._neg_view(-x.float())):
+        assert_same_bits([own.detach() for own in module(given, log_w, y, key=key)], expected)
+
+
 def test_filter_leaves_the_generator_to_torch_beside_another_thread():
     script = (
         "import threading; from scifuse.smc._torch_stream import is_only_drawer\n"

@@ -6,7 +6,7 @@
 namespace scifuse::opm {
 namespace {
 
-constexpr int kWarps = 8, kAtOnce = 16;
+constexpr int kWarps = 8, kRun = 16, kAtOnce = 2 * kRun;
 
 SCIFUSE_INLINE bool is_shared(const SumJob& job) { return job.parts > 32; }
 SCIFUSE_INLINE int64_t blocks_of(const SumJob& job) {
@@ -38,8 +38,10 @@ __global__ void __launch_bounds__(32 * kWarps) sum_parts(const __grid_constant__
       values[k] = part < job->parts ? from[part * job->part_stride] : 0;
     }
     SCIFUSE_UNROLL
-    for (int k = 1; k < kAtOnce; ++k) values[0] += values[k];
-    sum += values[0];
+    for (int k = 0; k < kAtOnce; ++k) {
+      if (k % kRun > 0) values[k / kRun * kRun] += values[k];
+      if (k % kRun == kRun - 1) sum += values[k / kRun * kRun];
+    }
   }
   if (shared) {
     sums[warp_index()][lane_index()] = sum;
