@@ -41,8 +41,7 @@ Candidates = dict[str, Candidate]
 def as_graph(call: Callable[[], Any]) -> Candidate:
     """Device time. A graph holds enough calls that launching it does not count."""
     eager = Candidate(call)
-    eager.seconds(3)
-    repeats = 20 if eager.seconds(3) < 500e-6 else 2
+    repeats = 20 if min(eager.seconds(1) for _ in range(8)) < 1e-3 else 2
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(repeats):
