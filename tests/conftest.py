@@ -34,9 +34,10 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Two thirds of compiling a model is reading headers, so a run with workers does that once."""
+    """Compiling models is a third of the suite. A run with workers reads their headers once, and
+    optimises less, which changes no bit. Examples and other subprocesses use the real flags."""
     if "SCIFUSE_TEST_HEADER" in os.environ:
-        compiler._HOST_FLAGS += f" -include {os.environ['SCIFUSE_TEST_HEADER']}"
+        compiler._HOST_FLAGS += f" -O1 -include {os.environ['SCIFUSE_TEST_HEADER']}"
     if not config.getoption("numprocesses", None):
         return
     folder = tempfile.TemporaryDirectory()
@@ -47,7 +48,7 @@ def pytest_configure(config):
     command, flags = compiler.host_compiler(), compiler.host_flags(paths.instruction_sets()[-1])
     # For another instruction set, GCC falls back on the header itself.
     if "Free Software" in compiler._host_version(tuple(command)):
-        arguments = [f"-I{compiler.INCLUDE}", "-c", "-x", "c++-header", header]
+        arguments = [f"-I{compiler.INCLUDE}", "-O1", "-c", "-x", "c++-header", header]
         subprocess.run([*command, *flags, *arguments], check=True)
         os.environ["SCIFUSE_TEST_HEADER"] = str(header)
 
