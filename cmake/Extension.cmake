@@ -1,8 +1,8 @@
 # The Python module, and what the wheel holds beside it.
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   python/ext/module.cpp python/ext/arrays.cpp python/ext/opm.cpp python/ext/smc.cpp
-  python/ext/pacing.cpp python/ext/program.cpp python/ext/torch_host.cpp python/ext/torch_stream.cpp
-  python/ext/xla.cpp)
+  python/ext/pacing.cpp python/ext/program.cpp python/ext/torch_host.cpp python/ext/torch_step.cpp
+  python/ext/torch_stream.cpp python/ext/xla.cpp)
 if(SCIFUSE_CUDA)
   target_sources(_core PRIVATE python/ext/torch_draws.cu)
 endif()

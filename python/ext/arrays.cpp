@@ -48,7 +48,7 @@ DType dtype_of(const char* name, nb::dlpack::dtype type, nb::handle array) {
       return known;
     }
   }
-  fail<TypeError>(name, " has type ", nb::str(array.attr("dtype")).c_str(),
+  fail<TypeError>(name, " has type ", nb::repr(array.attr("dtype")).c_str(),
                   ", which is not supported");
 }
 

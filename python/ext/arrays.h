@@ -141,5 +141,6 @@ DType dtype_named(std::string_view name);
 void bind_arrays(nb::module_& module);
 void bind_opm(nb::module_& module);
 void bind_smc(nb::module_& module);
+void bind_torch_step(nb::module_& module);
 
 }  // namespace scifuse::python

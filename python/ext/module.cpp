@@ -53,5 +53,6 @@ NB_MODULE(_core, module) {
   python::bind_program(module);
   python::bind_smc(module);
   python::bind_torch_host(module);
+  python::bind_torch_step(module);
   python::bind_torch_stream(module);
 }

@@ -9,7 +9,7 @@
 #include "pacing.h"
 #include "program.h"
 #include "runtime/checks.h"
-#include "torch_stream.h"
+#include "step.h"
 #include "xla.h"
 
 namespace scifuse::python {
@@ -34,14 +34,7 @@ template <class Caller, class Tuple = typename Caller::Tuple>
 smc::ModelArgs model_of(typename Caller::Viewer& view, const Tuple& arrays) {
   if (Program* program = program_in(Caller::item(arrays, 0)))
     return program->bind<Caller>(view, arrays);
-  return smc::LinearGaussianArgs{
-      .A = view("A", Caller::item(arrays, 0)),
-      .C = view("C", Caller::item(arrays, 1)),
-      .Q = {view.optional("Q", Caller::item(arrays, 2))},
-      .R = {view.optional("R", Caller::item(arrays, 3))},
-      .B = view.optional("B", Caller::item(arrays, 4)),
-      .state_offset = view.optional("state_offset", Caller::item(arrays, 5)),
-      .observation_offset = view.optional("observation_offset", Caller::item(arrays, 6))};
+  return linear_gaussian_of(view, [&](int k) -> decltype(auto) { return Caller::item(arrays, k); });
 }
 
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
@@ -54,24 +47,6 @@ smc::RandomStream random_of(typename Caller::Viewer& view, Value key_array, cons
   if (stream.key_array && stream.key_array->dtype == DType::int32)
     stream.streams.swap(stream.key_array);
   return stream;
-}
-
-// Returns the particles, the weights and, if they are wanted, the likelihood and the ancestors.
-template <class AnyHost>
-auto run_step(const AnyHost& host, const smc::Plan& plan, const smc::StepArgs& args,
-              bool want_likelihood, bool want_ancestors) {
-  using Output = typename AnyHost::Output;
-  const Shape slots = plan.batch.followed_by({plan.num_particles});
-  std::array<Output, 4> all{
-      host.allocate(slots.followed_by({args.particles.shape.from_end(1)}), plan.dtype),
-      host.allocate(slots, plan.dtype),
-      want_likelihood ? host.allocate(plan.batch, DType::float64) : Output{},
-      want_ancestors ? host.allocate(slots, DType::int32) : Output{}};
-  const smc::StepOutputs outputs{all[0].data, all[1].data, all[2].template as<double>(),
-                                 all[3].template as<int32_t>()};
-  host.run(plan.workspace_bytes,
-           [&](const Resources& resources) { smc::run(plan, args, outputs, resources); });
-  return all;
 }
 
 // data: particles, log_weights, observation, inputs. draws: normals, uniform, the key's array.
@@ -102,47 +77,6 @@ auto step(const Value& library, const Tuple& data, const Tuple& arrays, const Tu
   const auto [states, weights, likelihood, ancestors] =
       run_step(host, plan, args, want_likelihood, want_ancestors);
   return Caller::tuple(states.array, weights.array, likelihood.array, ancestors.array);
-}
-
-// The usual call of nn.ParticleFilterStep, with no Python around it. `draws` is a key or a
-// TorchStream. If any argument needs converting, or the dispatcher, it does nothing and gives None.
-nb::object module_step(const TorchHost& torch, nb::handle particles, nb::handle log_weights,
-                       nb::handle observation, nb::handle A, nb::handle C, nb::handle process_noise,
-                       nb::handle obs_noise, nb::handle draws) {
-  int64_t key = 0;
-  const TorchStream* stream = nullptr;
-  const bool can_draw = PyLong_CheckExact(draws.ptr())
-                            ? nb::try_cast(draws, key)
-                            : nb::try_cast(draws, stream, false) && stream;
-  if (!can_draw || !Python::is_real(process_noise) || !Python::is_real(obs_noise) ||
-      !torch.can_view({particles, log_weights, observation, A, C}))
-    return nb::none();
-
-  Viewer view;
-  smc::StepArgs args;
-  auto& model = std::get<smc::LinearGaussianArgs>(args.model);
-  try {
-    args.particles = view("particles", particles);
-    args.log_weights = view("log_weights", log_weights);
-    args.observation = view("observation", observation);
-    model.A = view("A", A);
-    model.C = view("C", C);
-  } catch (const std::invalid_argument&) {
-    return nb::none();
-  }
-  const DType type = args.particles.dtype;
-  if ((type != DType::float32 && type != DType::float64) || args.log_weights.dtype != type ||
-      args.observation.dtype != type || model.A.dtype != type || model.C.dtype != type)
-    return nb::none();
-  model.Q.scale = nb::cast<double>(process_noise);
-  model.R.scale = nb::cast<double>(obs_noise);
-  args.random.key = key;
-  const Host host(torch, particles, args.particles.device);
-  const smc::Plan plan = smc::plan(args, host.properties(), Host::smc_path());
-  const nb::object drawn = stream ? stream->draw(host, plan, args) : nb::none();
-  if (!drawn.is_valid()) return nb::none();
-  const auto outputs = run_step(host, plan, args, false, false);
-  return nb::make_tuple(outputs[0].array, outputs[1].array);
 }
 
 template <class Caller, class Tuple = typename Caller::Tuple, class Value = typename Caller::Value>
@@ -276,7 +210,6 @@ void bind_smc(nb::module_& module) {
   const auto any = nb::arg().none();
   const nb::arg value;
   module.def("smc_step", &step<Python>);
-  module.def("smc_module_step", &module_step, value, any, any, any, any, any, any, any, any);
   module.def("smc_resample", &resample<Python>, value, any, any, any, value, value, any);
   module.def("smc_filter", &filter<Python>, value, value, value, any, any, value, value, value,
              value, any, value, value, value, any);

@@ -1,5 +1,7 @@
 #include "torch_host.h"
 
+#include <nanobind/stl/vector.h>
+
 #include <utility>
 
 #include "arrays.h"
@@ -28,7 +30,7 @@ TorchHost::TorchHost(nb::handle torch)
       is_neg_(tensor_.attr("is_neg")),
       requires_grad_(tensor_, "requires_grad"),
       is_meta_(tensor_, "is_meta"),
-      dtype_(tensor_, "dtype"),
+
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       threads_(torch.attr("get_num_threads")),
       forward_ad_(torch.attr("autograd").attr("forward_ad")) {
@@ -54,7 +56,7 @@ bool TorchHost::is_anything_watching() const {
   return std::ranges::any_of(watchers_, [](const nb::object& ask) { return is_true(ask()); });
 }
 
-bool TorchHost::is_unwatched(const nb::tuple& tensors, bool by_autograd) const {
+bool TorchHost::is_unwatched(std::span<const nb::handle> tensors, bool by_autograd) const {
   by_autograd = by_autograd && is_true(is_grad_enabled_());
   for (const nb::handle tensor : tensors) {
     if (!tensor.is_none() && !is_plain(tensor, by_autograd)) return false;
@@ -62,22 +64,8 @@ bool TorchHost::is_unwatched(const nb::tuple& tensors, bool by_autograd) const {
   return (tensors[0].is_none() || !is_true(is_meta_.of(tensors[0]))) && !is_anything_watching();
 }
 
-bool TorchHost::can_view(std::initializer_list<nb::handle> tensors) const {
-  const bool records = is_true(is_grad_enabled_());
-  return std::ranges::all_of(tensors, [&](nb::handle own) { return is_plain(own, records); }) &&
-         nb::cast<int>(forward_ad_.attr(forward_level_)) < 0 && !is_anything_watching();
-}
-
-bool TorchHost::are_ready(const nb::tuple& data, const nb::tuple& model) const {
-  if (!can_view({data[0], data[1], data[2]}) || is_true(is_meta_.of(data[0]))) return false;
-  const nb::object common = dtype_.of(data[0]);
-  const bool records = is_true(is_grad_enabled_());
-  for (const nb::handle own : model) {
-    if (!own.is_none() && !(is_plain(own, records) && dtype_.of(own).is(common))) return false;
-  }
-  return dtype_.of(data[1]).is(common) && dtype_.of(data[2]).is(common) &&
-         (common.is(dtypes_[std::to_underlying(DType::float32)]) ||
-          common.is(dtypes_[std::to_underlying(DType::float64)]));
+bool TorchHost::has_forward_mode() const {
+  return nb::cast<int>(forward_ad_.attr(forward_level_)) >= 0;
 }
 
 void* TorchHost::stream(Device device) const {
@@ -114,8 +102,8 @@ nb::object TorchHost::empty(nb::handle like, Device device, const Shape& shape, 
 void bind_torch_host(nb::module_& module) {
   nb::class_<TorchHost>(module, "TorchHost")
       .def(nb::init<nb::handle>())
-      .def("is_unwatched", &TorchHost::is_unwatched)
-      .def("are_ready", &TorchHost::are_ready)
+      .def("is_unwatched", [](const TorchHost& self, const std::vector<nb::handle>& tensors,
+                              bool by_autograd) { return self.is_unwatched(tensors, by_autograd); })
       .def_rw("allocates_quickly", &TorchHost::allocates_quickly);
 }
 

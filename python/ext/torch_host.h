@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <array>
+#include <span>
 
 #include "scifuse/tensor.h"
 
@@ -19,12 +20,8 @@ class TorchHost {
 
   // Whether no tracer, transform, subclass, lazy sign or meta device needs the dispatcher, nor
   // autograd if that counts. `tensors` may hold None.
-  bool is_unwatched(const nb::tuple& tensors, bool by_autograd) const;
-  // The same with autograd, in both modes, for tensors whose devices and types are yet to be read.
-  bool can_view(std::initializer_list<nb::handle> tensors) const;
-  // Whether a step can take these as they are: all float32 or all float64, and none watched. Only
-  // `model` may hold None.
-  bool are_ready(const nb::tuple& data, const nb::tuple& model) const;
+  bool is_unwatched(std::span<const nb::handle> tensors, bool by_autograd) const;
+  bool has_forward_mode() const;
 
   void* stream(Device device) const;
   int threads() const;
@@ -49,7 +46,7 @@ class TorchHost {
   bool is_anything_watching() const;
 
   nb::object tensor_, parameter_, is_neg_;
-  Property requires_grad_, is_meta_, dtype_;
+  Property requires_grad_, is_meta_;
   nb::object is_grad_enabled_, threads_, forward_ad_;
   nb::str forward_level_{"_current_level"};
   std::array<nb::object, 3> watchers_;  // each says whether one is active

@@ -1,5 +1,6 @@
 """PyTorch modules."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -50,19 +51,12 @@ class ParticleFilterStep(nn.Module):
         from torch's generator. With one (an integer, or a tensor of one) the kernel draws its own,
         which is faster; each call then needs a new key.
         """
-        buffers: Any = self._buffers
-        try:  # without the microsecond that a module's own look-up takes
-            A, C = buffers["A"], buffers["C"]
-        except KeyError:
-            A, C = self.A, self.C
-        process_noise, obs_noise = self.process_noise, self.obs_noise
-        if not is_dynamo_compiling():
-            source = _torch_stream.for_core(A) if key is None else key
-            if found := _core.smc_module_step(
-                HOST, particles, log_weights, observation, A, C, process_noise, obs_noise, source
-            ):
-                return found
+        if not is_dynamo_compiling() and (
+            found := _STEP.forward(self, particles, log_weights, observation, key)
+        ):
+            return found
 
+        A, C, process_noise, obs_noise = self.A, self.C, self.process_noise, self.obs_noise
         given = (particles, log_weights, observation, A, C)
         if not agree(given, A.dtype):
             particles, log_weights, observation, A, C = as_tensors(_STEP_INPUTS, given, A)
@@ -74,8 +68,29 @@ class ParticleFilterStep(nn.Module):
         outputs = _operators.step(data, arrays, (*draws, key_array), (number, 0, 0, False), options)
         return outputs[0], outputs[1]
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A module's own call is a fifth of a small step's time.
+        if not is_dynamo_compiling() and (found := _STEP.call(self, args, kwargs)):
+            return found
+        return super().__call__(*args, **kwargs)
+
     def extra_repr(self) -> str:
         return f"{self.state_dim}, {self.obs_dim}, {self.num_particles}"
+
+
+def _hooks(names: Iterable[str]) -> list[str]:
+    """Found by name, so that a kind which a later torch adds is not skipped."""
+    return [name for name in names if name.endswith("_hooks") and "state_dict" not in name]
+
+
+_MODULES = vars(nn.modules.module)
+_STEP = _core.ModuleStep(
+    HOST,
+    ParticleFilterStep.forward,
+    _hooks(vars(nn.Module())),
+    [_MODULES[name] for name in _hooks(_MODULES)],
+    _torch_stream.for_core,
+)
 
 
 def _noise(deviation: Any, matrix: Tensor) -> tuple[Tensor | None, float]:

@@ -77,7 +77,6 @@ BatchShape stride_batch(const Shape& batch, std::span<const Batched> arrays,
                         std::span<Strided* const> strided) {
   for (std::size_t k = 0; k < arrays.size(); ++k) {
     const Tensor* tensor = arrays[k].tensor;
-
     *strided[k] = {};
     if (!tensor) continue;
     strided[k]->data = tensor->data;
@@ -87,9 +86,8 @@ BatchShape stride_batch(const Shape& batch, std::span<const Batched> arrays,
   }
   BatchShape merged;
   merge_axes(batch, arrays, [&](int axis, int64_t size) {
-    for (std::size_t k = 0; k < arrays.size(); ++k) {
-      if (arrays[k].tensor) strided[k]->batch_stride[merged.rank] = stride_at(arrays[k], axis);
-    }
+    for (std::size_t k = 0; k < arrays.size(); ++k)
+      strided[k]->batch_stride[merged.rank] = stride_at(arrays[k], axis);
     merged.size[merged.rank++] = size;
   });
   return merged;

@@ -78,7 +78,7 @@ def is_unwatched(tensors: Sequence[Tensor | None], by_autograd: bool = False) ->
         t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     ):
         raise NotImplementedError("scifuse has no forward-mode derivatives")
-    return HOST.is_unwatched(tuple(tensors), by_autograd)
+    return HOST.is_unwatched(tensors, by_autograd)
 
 
 def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:

@@ -62,9 +62,8 @@ _step = define(
 torch.library.register_autograd(_step, _gradients.step, setup_context=_gradients.save_step)
 
 
-def step(data: Any, arrays: Any, draws: Any, random: Any, options: Any, ready: bool = False) -> Any:
-    """`ready` says that the tensors are known to be."""
-    if ready or can_skip_dispatcher(data + arrays + draws):
+def step(data: Any, arrays: Any, draws: Any, random: Any, options: Any) -> Any:
+    if can_skip_dispatcher(data + arrays + draws):
         return _core.smc_step(HOST, data, arrays, draws, random, options, False)
     wants_ancestors = may_need_gradient(data + arrays + draws)
     return _step(*data, *arrays[:7], *draws, *random, *options, wants_ancestors)

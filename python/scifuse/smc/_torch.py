@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from scifuse import _core
 from scifuse._adapters import torch as torch_adapter
 from scifuse._adapters.torch import HOST
 from scifuse.smc import _operators, _scored
@@ -84,14 +85,14 @@ def key_on(device: torch.device, key: Any) -> tuple[Any, int]:
 
 def step(given: Any, arrays: Any, key: Any, random: Any, options: Any) -> Any:
     """None unless the particles, weights and observation are tensors that need no conversion."""
-    ready = not is_dynamo_compiling() and HOST.are_ready(given, arrays)
-    if not (ready or agree(given, arrays[0].dtype)) or not given[2].ndim:
+    if not is_dynamo_compiling() and (
+        found := _core.smc_plain_step(HOST, given, arrays, key, random, options)
+    ):
+        return found
+    if not agree(given, arrays[0].dtype) or not given[2].ndim:
         return None
-    key_array, key = key_on(given[0].device, key) if key is None else split_key(key)
-    data, draws = (*given, None), (None, None, key_array)
-    return _operators.step(
-        data, arrays, draws, (key, *random), options, ready and key_array is None
-    )
+    key_array, key = key_on(given[0].device, key)
+    return _operators.step((*given, None), arrays, (None, None, key_array), (key, *random), options)
 
 
 def agree(values: tuple[Any, ...], dtype: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from scifuse import _core
-from scifuse._adapters.torch import HOST, can_skip_dispatcher, is_capturing
+from scifuse._adapters.torch import HOST, is_capturing
 
 # The threads that tqdm and torch.compile leave behind, which draw nothing.
 _HELPERS = ("tqdm_monitor", "InductorSubproc", "subproc_worker_timer")
@@ -17,14 +17,12 @@ _HELPERS = ("tqdm_monitor", "InductorSubproc", "subproc_worker_timer")
 _streams: dict[int, Any] = {}
 
 
-def for_core(like: Any) -> Any:
+def for_core(index: int) -> Any:
     """torch's two operators take longer to call than a small step, so the core draws the same where
     it can. Otherwise None."""
-    if not (getattr(like, "is_cuda", False) and torch.get_default_dtype() is torch.float32):
+    if torch.get_default_dtype() is not torch.float32:
         return None
-    stream = _streams.get(like.get_device())
-    if stream is None and can_skip_dispatcher((like,)):
-        stream = stream_of(like.device)
+    stream = _streams[index] if index in _streams else stream_of(torch.device("cuda", index))
     return stream if is_only_drawer() else None
 
 
@@ -58,11 +56,12 @@ def _draws_alike(device: torch.device, threads: int) -> bool:
     data, eye = (x, x[..., 0], x[:, 0]), torch.eye(4, **like)
     ours, theirs = (torch.Generator(device).manual_seed(2**40 + 1) for _ in range(2))
 
-    found = _core.smc_module_step(HOST, *data, eye, eye, 1.0, 4.0, _core.TorchStream(ours, threads))
+    model, random, options = (eye, eye, *[None] * 5), (0, 0, False), (1.0, 4.0, True, False)
+    stream = _core.TorchStream(ours, threads)
+    found = _core.smc_plain_step(HOST, data, model, stream, random, options)
     normals = torch.randn(x.shape, generator=theirs, **like)
     draws = (normals, torch.rand(filters, generator=theirs, **like), None)
-    groups = ((*data, None), (eye, eye, *[None] * 5), draws, (0, 0, 0, False))
-    expected = _core.smc_step(HOST, *groups, (1.0, 4.0, True, False), False)
+    expected = _core.smc_step(HOST, (*data, None), model, draws, (0, *random), options, False)
     return (
         found is not None
         and torch.equal(found[0], expected[0])
