@@ -56,7 +56,7 @@ add_library(scifuse STATIC
   src/runtime/batch.cpp src/runtime/checks.cpp src/runtime/device.cpp src/runtime/threads.cpp
   src/smc/covariance.cpp src/smc/inputs.cpp src/smc/model_params.cpp src/smc/plan.cpp
   src/smc/run.cpp src/smc/validate.cpp
-  src/opm/backward.cpp src/opm/backward_plan.cpp src/opm/paths.cpp src/opm/setup.cpp
+  src/opm/backward.cpp src/opm/backward_plan.cpp src/opm/fused_gradients.cpp src/opm/paths.cpp src/opm/setup.cpp
   src/opm/layout.cpp src/opm/plan.cpp src/opm/run.cpp src/opm/validate.cpp src/opm/cpu/gemm.cpp)
 target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas ${CMAKE_DL_LIBS})
 
@@ -79,7 +79,7 @@ if(SCIFUSE_CUDA)
   set(smc_kernels src/smc/cuda/step_float32.cu src/smc/cuda/step_float64.cu
     src/smc/cuda/series_float32.cu src/smc/cuda/series_float64.cu)
   set(opm_kernels cell_gradients derive finish fold pack pairs pairs_small project scale_gradient
-    single_row sum_parts fused/float fused/half fused/project_tiles fused/quantise fused/survey)
+    single_row sum_parts fused/float fused/gradients fused/half fused/project_tiles fused/quantise fused/survey)
   list(TRANSFORM opm_kernels REPLACE ".+" "src/opm/cuda/\\0.cu")
   set_source_files_properties(${smc_kernels} PROPERTIES COMPILE_OPTIONS ${SCIFUSE_GPU_FLAGS})
   target_sources(scifuse PRIVATE ${smc_kernels} src/runtime/cuda.cpp src/runtime/launch.cpp

@@ -92,8 +92,8 @@ struct BackwardArgs {
 
 struct BackwardPlan {
   Plan forward;
-  Path path = Path::general;  // or shallow
-  Shape msa_shape;            // of its gradient, which has every batch axis of the result
+  Path path = Path::general;
+  Shape msa_shape;  // of its gradient, which has every batch axis of the result
   Block block;
   std::size_t workspace_bytes = 0;
 };

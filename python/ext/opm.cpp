@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
+#include "opm/fused_gradients.h"
 #include "opm/validate.h"
 #include "xla.h"
 
@@ -113,6 +114,14 @@ std::size_t bytes_to_keep(const nb::tuple& arrays, const Options& options, int64
   return opm::plan(given.args, properties_of(given.args.msa.device), given.prefer).kept_bytes;
 }
 
+// Up to this depth, a GPU's backward pass has no use for a kept outer product.
+int fused_depth(int gpu, std::string_view products, int64_t hidden, int64_t pair_channels) {
+  const bool fuses = gpu < cuda_device_count() &&
+                     opm::can_fuse_gradients(properties_of({gpu}), dtype_named(products), hidden,
+                                             pair_channels, preferences().opm);
+  return fuses ? opm::gradient_tiles::kLong : 0;
+}
+
 }  // namespace
 
 void bind_opm(nb::module_& module) {
@@ -126,6 +135,7 @@ void bind_opm(nb::module_& module) {
   bind_handler<&outer_product_mean<Xla>>(module, "outer_product_mean");
   bind_handler<&outer_product_mean_backward<Xla>>(module, "outer_product_mean_backward");
   module.def("opm_bytes_to_keep", &bytes_to_keep);
+  module.def("opm_fused_depth", &fused_depth);
   module.def("check_convention", [](std::string_view name) { opm::convention_named(name); });
   module.def("preferred_opm_path",
              [] { return preferences().opm ? static_cast<int>(*preferences().opm) : -1; });

@@ -5,6 +5,7 @@
 //             pairs, so that it finishes its own part of da, which takes the place of a.
 //   shallow   with F = W b, da = F g' and dF = a g; then dW = dF' b and db = dF W. A block is whole
 //             columns, and F lies as [h, s, item, j, c].
+//   fused     as general, but one kernel takes all the pairs, and stores neither O nor dO.
 #include "opm/backward.h"
 
 #include <utility>
@@ -38,6 +39,7 @@ class Backward {
 
  private:
   bool shallow() const { return call_.path == Path::shallow; }
+  bool fused() const { return call_.path == Path::fused; }
   bool needs(Side which) const { return call_.needs_side[std::to_underlying(which)]; }
 
   void multiply(Gemm gemm, bool accumulate = false) {
@@ -57,8 +59,9 @@ class Backward {
     for (int64_t index = 0; index < blocks_per_item(p_, call_.block); ++index) {
       ScaleJob job = call_.scale;
       job.block = block_at(p_, call_.block, index, job.block.counts);
-      job.padded_rows = shallow() ? p_.side[0].padded
-                                  : round_up(job.block.rows, call_.kept_blocked ? kClusterRows : 1);
+      job.padded_rows = shallow() || fused()
+                            ? p_.side[0].padded
+                            : round_up(job.block.rows, call_.kept_blocked ? kClusterRows : 1);
       job.accumulate = std::exchange(has_bias_, true);
 
       if (call_.single_row.blocks == 0) {
@@ -67,11 +70,22 @@ class Backward {
       }
       if (shallow()) {
         shallow_block(job);
+      } else if (fused()) {
+        fuse();
       } else {
         if (call_.out_weight.data) add_out_weight(job);
         if (needs(Side::a) || needs(Side::b)) general_block(job);
       }
     }
+  }
+
+  void fuse() {
+    if (!call_.scale.scaled) return;
+    FusedGradientsJob job = call_.fused;
+    job.side[0].y.data = job.side[1].x.data = job.weight.z.data = call_.scale.scaled;
+    if (std::exchange(job.items, p_.items) != p_.items) share_weight_gradient(job);
+    job.accumulate = std::exchange(weight_parts_, job.weight.parts) > 0;
+    steps_.fuse(job);
   }
 
   // Adds g' O for each of `count` batch entries into the parts of dW.
@@ -229,10 +243,12 @@ class Backward {
     CellJob job = call_.cell;
     job.msa_gradient = call_.gradients.msa;
     for (const int side : {0, 1}) {
-      const bool in_place = side == 0 && !shallow();
+      const bool in_place = side == 0 && call_.path == Path::general;
       if (call_.needs_side[side])
         job.side[side] = in_place ? p_.side[side].values : call_.side_gradient[side];
       job.side_type[side] = in_place ? types_.operand : types_.accumulator;
+      job.side_parts[side] = call_.fused.side[side].parts;
+      job.part_stride[side] = call_.fused.side[side].size() * p_.items;
     }
     const Parts& parts = call_.moments;
     const int64_t cells = int64_t{p_.items} * p_.depth * p_.residues;
@@ -265,7 +281,8 @@ class Backward {
                   call_.out_weight.size,
                   {p_.pair_channels, p_.hidden, p_.hidden},
                   {shallow() ? H_ : hidden * hidden, shallow() ? c_z_ * H_ : hidden},
-                  call_.kept_blocked ? call_.outer_hidden : 0};
+                  call_.kept_blocked ? call_.outer_hidden : 0,
+                  fused()};
     steps_.sum({{weight,
                  {call_.out_bias.data,
                   to[kOutBias],

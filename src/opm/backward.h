@@ -3,6 +3,7 @@
 #pragma once
 
 #include "opm/backward_jobs.h"
+#include "opm/fused_gradients.h"
 #include "opm/gemm.h"
 #include "opm/setup.h"
 
@@ -29,6 +30,7 @@ struct BackwardCall : Setup {
   void* side_gradient[2];   // where they are not written over the projections
   ScaleJob scale;           // but for its block
   SingleRowJob single_row;  // but for its scale
+  FusedGradientsJob fused;  // for a whole round
   CellJob cell;             // but for its cells, and its sides
   int64_t cells_at_once;
   void* intermediate;  // a block's outer products or folded side, and then its gradient
@@ -50,6 +52,7 @@ class BackwardSteps {
   virtual void multiply(const Gemm& gemm) = 0;
   virtual void scale(const Problem& p, const ScaleJob& job) = 0;
   virtual void single_row(const Problem& /*p*/, const SingleRowJob& /*job*/) {}  // a GPU's only
+  virtual void fuse(const FusedGradientsJob& /*job*/) {}                         // likewise
   virtual void cells(const Problem& p, const CellJob& job) = 0;
   virtual void sum(const SumJobs& jobs) = 0;
   virtual void derive(const DeriveJob& job) = 0;

@@ -14,6 +14,7 @@ struct ScaleJob {
   PairBlock block;
   int padded_rows;
   void* scaled;      // [items, padded_rows, pitch, padded c_z], zero-padded, as operands; or null
+  bool tiled;        // `scaled` lies as in gradient_tiles.h
   float* widened;    // the same beside float16, or null
   void* bias_parts;  // [parts, padded c_z], or null
   int parts;
@@ -37,6 +38,8 @@ struct SingleRowJob {
 struct CellJob {
   const void* side[2];  // each projection's gradient, in its layout; or null for zero
   DType side_type[2];
+  int side_parts[2];  // that are added up, if it has the accumulator's type
+  int64_t part_stride[2];
   const void* transposed[2];  // GPU: [padded c, padded H to a multiple of 32]
   int64_t first;
   int count, padded;
@@ -76,6 +79,7 @@ struct SumJob {
   int size[3];
   int64_t stride[2];   // the last axis is contiguous
   int blocked_hidden;  // if not 0, the last two axes lie as blocked_index() says
+  bool transposes;     // GPU: the result has the last two axes exchanged
 
   SCIFUSE_INLINE int64_t count() const { return to ? int64_t{size[0]} * size[1] * size[2] : 0; }
 

@@ -17,12 +17,30 @@ constexpr int64_t kMostPartBytes = int64_t{16} << 20;
 constexpr int64_t kBackwardLibraryBytes = int64_t{16} << 20;  // lets it split long sums further
 
 // In multiply-adds a pair, counting what it takes to move the intermediates.
-bool shallow_is_faster(const Plan& plan, const Problem& p) {
+bool shallow_is_faster(const Plan& plan, const Problem& p, bool can_fuse) {
   const int bytes = size_of(Types(plan).operand);
   const double per_element = bytes * (bytes == 2 ? 90.0 : 8.0);
   const double S = p.depth, H = p.padded_hidden, c_z = p.padded_pair_channels;
   const double shallow = S * H * c_z * (2 + (6 * per_element + 3 * H) / larger(p.side[0].count, 1));
-  return shallow < H * H * (3 * S + 2 * c_z + 6 * per_element);
+  return shallow <
+         H * H * (can_fuse ? 6 * gradient_tiles::kLong : 3 * S + 2 * c_z + 6 * per_element);
+}
+
+Path choose_path(const Plan& forward, const Problem& p, std::optional<Path> prefer) {
+  if (forward.kept_bytes > 0) return Path::general;
+  const bool can_fuse =
+      forward.shape.count() > 0 && p.depth <= gradient_tiles::kLong &&
+      can_fuse_gradients(forward.device, forward.product_dtype, p.hidden, p.pair_channels, prefer);
+  if (prefer ? prefer == Path::shallow : shallow_is_faster(forward, p, can_fuse))
+    return Path::shallow;
+  return can_fuse ? Path::fused : Path::general;
+}
+
+Problem sizes_for(const BackwardPlan& plan, const BackwardArgs& args) {
+  Problem p = sizes_of(plan.forward, args.forward, Path::general);
+  if (plan.path == Path::shallow) p.padded_depth = p.depth;
+  if (plan.path == Path::fused) p.padded_depth = p.padded_pair_channels = gradient_tiles::kLong;
+  return p;
 }
 
 bool is_kept_blocked(const Plan& plan) { return plan.kept_bytes > 0 && plan.path == Path::fused; }
@@ -56,6 +74,9 @@ Block choose_block(const BackwardPlan& plan, const BackwardArgs& args, const Pro
     if (!takes_single_row(plan, args, p))
       block.columns = even_piece(columns, bytes / column, multiple);
     block_bytes = block.columns * column;
+  } else if (plan.path == Path::fused) {
+    block.columns = round_up(columns, gradient_tiles::kInner);
+    block_bytes = round_up(rows, multiple) * block.columns * c_z * operand;
   } else {
     const int64_t row = block.columns * (H * H + c_z) * size_of(types.outer);
     block.rows = even_piece(rows, bytes / row, is_kept_blocked(forward) ? kClusterRows : multiple);
@@ -63,7 +84,7 @@ Block choose_block(const BackwardPlan& plan, const BackwardArgs& args, const Pro
   }
   if (block.rows < rows || block.columns < columns) return block;
   const int64_t projections =
-      int64_t{p.depth} * (p.residues + 32) * H * 2 * (operand + accumulator);
+      int64_t{p.padded_depth} * (p.residues + 32) * H * 2 * (operand + accumulator);
   block.items = even_piece(items, bytes / (block_bytes + projections));
   return block;
 }
@@ -86,7 +107,8 @@ void lay_out_sides(Arena& arena, BackwardCall& call) {
                   ? call.block.columns
                   : round_up(larger(p.side[0].count, 1), call.plan.device.is_cuda() ? 8 : 1),
               size_of(call.types.operand));
-    if (!call.needs_side[side] || (which == Side::a && !shallow)) continue;
+    p.side[side].tiled = call.path == Path::fused;
+    if (!call.needs_side[side] || p.side[side].tiled || (which == Side::a && !shallow)) continue;
     call.side_gradient[side] =
         arena.take_bytes(int64_t{p.items} * p.padded_depth * p.side[side].padded * p.padded_hidden *
                          size_of(call.types.accumulator));
@@ -108,6 +130,18 @@ void lay_out_single_row(Arena& arena, BackwardCall& call) {
     job.a_parts = arena.take<float>(int64_t{job.blocks} * p.items * kHidden * p.side[0].padded);
 }
 
+void lay_out_fused(Arena& arena, BackwardCall& call, bool needs_weight) {
+  FusedGradientsJob& job = call.fused =
+      plan_fused_gradients(call.problem, call.plan.device.multiprocessors);
+  for (const int side : {0, 1}) {
+    Contraction& sum = job.side[side];
+    if (call.needs_side[side])
+      call.side_gradient[side] = sum.to = arena.take<float>(sum.size() * sum.parts * job.items);
+  }
+  if (needs_weight) job.weight.to = arena.take<float>(job.weight.size() * job.weight.parts);
+  call.out_weight = {job.weight.to, job.weight.parts, job.weight.size()};
+}
+
 void lay_out_pairs(Arena& arena, BackwardCall& call, bool needs_weight, bool single_row) {
   const Problem& p = call.problem;
   const Types& types = call.types;
@@ -122,6 +156,7 @@ void lay_out_pairs(Arena& arena, BackwardCall& call, bool needs_weight, bool sin
     if (!needs_weight && !needs_sides) return;
     call.scale.scaled = arena.take_bytes(pairs * c_z * size_of(types.operand));
   }
+  if (call.path == Path::fused) return;
   if (call.path == Path::shallow) {
     const int64_t cells = block.items * p.depth * block.columns;
     call.intermediate = arena.take_bytes(cells * H * c_z * size_of(types.operand));
@@ -166,11 +201,12 @@ void lay_out_transposes(Arena& arena, BackwardCall& call, const Weights& weights
 BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs& args) {
   const Plan& forward = plan.forward;
   const bool cuda = forward.device.is_cuda(), has_pairs = forward.shape.count() > 0;
-  Problem sizes = sizes_of(forward, args.forward, Path::general);
-  if (plan.path == Path::shallow) sizes.padded_depth = sizes.depth;
+  const bool fused = plan.path == Path::fused;
+  const OutWeightForm form{Types(forward).operand,
+                           fused ? OutWeightForm::tiled : OutWeightForm::given};
   Strided gradient;
-  BackwardCall call{set_up(arena, forward, args.forward, sizes, plan.block.items,
-                           {Types(forward).operand}, &args.gradient, &gradient),
+  BackwardCall call{set_up(arena, forward, args.forward, sizes_for(plan, args), plan.block.items,
+                           form, &args.gradient, &gradient),
                     plan.path, plan.block};
   const Problem& p = call.problem;
   const auto& wanted = args.wanted.weights;
@@ -192,10 +228,14 @@ BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs&
   if (cuda) call.library = {arena.take_bytes(kBackwardLibraryBytes), kBackwardLibraryBytes};
 
   const int64_t c_z = p.padded_pair_channels, rows = plan.block.items * plan.block.rows;
-  call.out_weight = take_parts(
-      arena, call, wanted[kOutWeight],
-      plan.path == Path::shallow || joins_rows(forward, p) ? 1 : smaller<int64_t>(rows, 16),
-      c_z * call.outer_hidden * call.outer_hidden);
+  if (fused) {
+    lay_out_fused(arena, call, wanted[kOutWeight]);
+  } else {
+    call.out_weight = take_parts(
+        arena, call, wanted[kOutWeight],
+        plan.path == Path::shallow || joins_rows(forward, p) ? 1 : smaller<int64_t>(rows, 16),
+        c_z * call.outer_hidden * call.outer_hidden);
+  }
   const bool single_row = takes_single_row(plan, args, p);
   if (single_row) {
     const int64_t parts = plan.block.items * plan.block.columns;
@@ -209,6 +249,7 @@ BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs&
   call.scale = {.gradient = gradient,
                 .type = args.gradient.dtype,
                 .in_vectors = in_vectors(args.gradient),
+                .tiled = fused,
                 .bias_parts = call.out_bias.data,
                 .parts = call.out_bias.count};
 
@@ -240,9 +281,8 @@ BackwardPlan plan(const BackwardArgs& args, const DeviceProperties& device,
   validate(args, forward.shape);
   const Problem p = sizes_of(forward, args.forward, Path::general);
   plan.msa_shape = batch_of(forward).followed_by({p.depth, p.residues, p.channels});
-  const bool shallow = prefer ? prefer == Path::shallow : shallow_is_faster(forward, p);
-  plan.path = shallow && forward.kept_bytes == 0 ? Path::shallow : Path::general;
-  plan.block = choose_block(plan, args, p);
+  plan.path = choose_path(forward, p, prefer);
+  plan.block = choose_block(plan, args, sizes_for(plan, args));
   Arena arena;
   lay_out(arena, plan, args);
   plan.workspace_bytes = arena.bytes();

@@ -84,7 +84,9 @@ int64_t bytes_to_keep(const Plan& plan, const Problem& sizes, int64_t items) {
 Call lay_out(Arena& arena, const Plan& plan, const Args& args, void* kept) {
   const Types types(plan);
   const OutWeightForm out_weight{plan.path == Path::general ? types.outer : types.operand,
-                                 plan.path == Path::shallow && !plan.device.is_cuda()};
+                                 plan.path == Path::shallow && !plan.device.is_cuda()
+                                     ? OutWeightForm::transposed
+                                     : OutWeightForm::given};
   Call call{
       set_up(arena, plan, args, sizes_of(plan, args, plan.path), plan.block.items, out_weight)};
   call.kept = kept;

@@ -1,4 +1,5 @@
 // Plans a forward pass: its blocks, what it keeps, and its workspace.
+#include "opm/fused_gradients.h"
 #include "opm/layout.h"
 #include "opm/paths.h"
 #include "opm/validate.h"
@@ -103,7 +104,10 @@ Plan plan(const Args& args, const DeviceProperties& device, std::optional<Path> 
               (p.depth >= kLeastInt8Depth || prefer == Path::fused) && p.depth <= kMostInt8Depth;
   // float16 cannot hold a raw sum, so it has nothing to keep.
   const Types types(plan);
-  if (plan.path != Path::shallow && !args.allow_int8 && types.outer == types.operand &&
+  const bool needless =
+      p.depth <= gradient_tiles::kLong &&
+      can_fuse_gradients(device, plan.product_dtype, p.hidden, p.pair_channels, prefer);
+  if (plan.path != Path::shallow && !needless && !args.allow_int8 && types.outer == types.operand &&
       pairs <= args.keep_bytes / p.hidden / p.hidden) {
     const int64_t bytes = bytes_to_keep(plan, p, items);
     plan.kept_bytes = bytes <= args.keep_bytes ? bytes : 0;

@@ -16,6 +16,7 @@ struct PackJob {
   int padded[3];
   DType from_type;
   DType to_type;
+  bool tiled;  // as gradient_tiles.h has W, from the axes (k, h, c)
 };
 
 // The eight weights and, for a GPU's backward pass, the transposes of the two projections'.
@@ -45,6 +46,7 @@ struct Projected {
   // Where `values` keeps an entry, on all but the fused path. Residues come in groups.
   int group;
   int64_t item_stride, depth_stride, group_stride, residue_stride, hidden_stride;
+  bool tiled;  // `values` lie as in gradient_tiles.h, and only their gradient at those strides
 
   SCIFUSE_INLINE int64_t offset(int64_t item, int s, int residue) const {
     const int whole = residue < group ? 0 : residue / group;
@@ -145,6 +147,11 @@ inline constexpr int kClusterTiles = 2;  // tiles along i that share each load o
 inline constexpr int kClusterRows = kClusterTiles * kTileRows;
 // Deeper stages need fewer barriers, but pad S further and leave fewer stages in flight.
 inline constexpr int kStageDepth = 32;
+
+// Hopper's products read lines of 128 bytes: eight units of eight 16-bit elements, where unit u of
+// line l sits at place u ^ (l % 8).
+inline constexpr int kLine = 64;  // elements
+SCIFUSE_INLINE int swizzled(int line, int unit) { return line * kLine + (unit ^ (line % 8)) * 8; }
 
 // Count terms take this many words for each 16 residues of a row.
 inline constexpr int kTermsPitch = 17;

@@ -8,7 +8,8 @@ namespace scifuse::opm {
 namespace {
 
 // Each weight is described by three axes, so that W's two hidden axes are padded separately.
-PackJob pack_job(const Problem& p, std::size_t index, const Tensor& from, bool transposed) {
+PackJob pack_job(const Problem& p, std::size_t index, const Tensor& from,
+                 OutWeightForm::Layout layout) {
   const int c = p.channels, H = p.hidden, c_z = p.pair_channels, H_padded = p.padded_hidden;
   const int64_t outer = from.stride[0], inner = from.stride[from.shape.rank - 1];
   const auto vector = [&](int size, int padded) {
@@ -29,7 +30,13 @@ PackJob pack_job(const Problem& p, std::size_t index, const Tensor& from, bool t
     case kOutBias:
       return vector(c_z, p.padded_pair_channels);
     default:
-      if (transposed)
+      if (layout == OutWeightForm::tiled) {
+        return {.stride = {inner, H * inner, outer},
+                .size = {H, H, c_z},
+                .padded = {H_padded, H_padded, p.padded_pair_channels},
+                .tiled = true};
+      }
+      if (layout == OutWeightForm::transposed)
         return {.stride = {H * inner, inner, outer}, .size = {H, H, c_z}, .padded = {H, H, c_z}};
       return {.stride = {outer, H * inner, inner},
               .size = {c_z, H, H},
@@ -44,7 +51,7 @@ bool is_clean(const PackJob& job) {
     if (job.size[axis] != job.padded[axis]) return false;
     if (job.size[axis] > 1 && job.stride[axis] != step) return false;
   }
-  return job.from_type == job.to_type && is_aligned(job.from, 16);
+  return !job.tiled && job.from_type == job.to_type && is_aligned(job.from, 16);
 }
 
 void lay_out_weights(Arena& arena, Setup& setup, const Args& args, OutWeightForm out_weight) {
@@ -56,7 +63,7 @@ void lay_out_weights(Arena& arena, Setup& setup, const Args& args, OutWeightForm
     const Tensor* from = given[k].tensor;
     if (!from) continue;
     PackJob& job = setup.pack.job[k];
-    job = pack_job(setup.problem, k, *from, out_weight.transposed);
+    job = pack_job(setup.problem, k, *from, out_weight.layout);
     job.from = from->data;
     job.from_type = from->dtype;
     job.to_type = k == kOutWeight ? out_weight.type : setup.types.operand;

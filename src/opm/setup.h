@@ -75,7 +75,7 @@ Problem sizes_of(const Plan& plan, const Args& args, Path path);
 // How a pass wants W.
 struct OutWeightForm {
   DType type;
-  bool transposed = false;
+  enum Layout : unsigned char { given, transposed, tiled } layout = given;
 };
 
 // Everything but the projections. A backward pass gives the result's gradient, and gets its

@@ -28,6 +28,11 @@ def _preferred_path() -> int:
     return _core.preferred_opm_path()
 
 
+@adapter.constant_when_compiled
+def _fused_depth(gpu: int, products: torch.dtype, hidden: int, pair_channels: int) -> int:
+    return _core.opm_fused_depth(gpu, type_name(products), hidden, pair_channels)
+
+
 def _are_floating(tensors: tuple[Any, ...]) -> bool:
     for tensor in tensors:  # noqa: SIM110, as a generator takes twice as long
         if tensor is not None and tensor.dtype not in _FLOATING:
@@ -74,6 +79,13 @@ def _room_to_keep(
     depth, H = msa.shape[-3], hidden.shape[0]
     # Only W's gradient needs it, a shallow one is cheap, and float16 cannot hold it.
     if not out_weight.requires_grad or depth <= 64 or (msa.is_cuda and dtype is torch.float16):
+        return 0
+    if (
+        msa.is_cuda
+        and out_weight.ndim == 2
+        and dtype is torch.bfloat16
+        and depth <= _fused_depth(msa.device.index, dtype, int(H), int(out_weight.shape[0]))
+    ):
         return 0
     batches = (msa.shape[:-3][::-1], () if mask is None else mask.shape[:-2][::-1])
     items = math.prod([max(a, b) for a, b in itertools.zip_longest(*batches, fillvalue=1)])

@@ -34,6 +34,7 @@ class CellGradients {
       offset[k / 2][k % 2] = job_.side_offset(p_, k / 2, cell_[k % 2]);
       given[k / 2][k % 2] = load_side(k / 2, offset[k / 2][k % 2], own_hidden(0));
     }
+    if constexpr (std::is_same_v<T, BFloat16>) add_further_parts(given, offset);
     SCIFUSE_UNROLL
     for (int k = 0; k < 4; ++k)
       first_hidden_[k / 2][k % 2] =
@@ -116,6 +117,23 @@ class CellGradients {
     SCIFUSE_UNROLL
     for (int e = 0; e < 8; ++e, from += stride) x.element[e] = *from;
     return x;
+  }
+
+  __device__ void add_further_parts(Eight<Real> (&given)[2][2],
+                                    const int64_t (&offset)[2][2]) const {
+    SCIFUSE_NO_UNROLL
+    for (int part = 1; part < larger(job_.side_parts[0], job_.side_parts[1]); ++part) {
+      SCIFUSE_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        const int side = k / 2;
+        const int64_t first = offset[side][k % 2];
+        const bool has = first >= 0 && part < job_.side_parts[side];
+        const Eight<Real> more =
+            load_side(side, has ? first + part * job_.part_stride[side] : -1, own_hidden(0));
+        SCIFUSE_UNROLL
+        for (int e = 0; e < 8; ++e) given[side][k % 2].element[e] += more.element[e];
+      }
+    }
   }
 
   __device__ Eight<T> unmask(Eight<Real> x, int side, int half, int h) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "opm/backward_jobs.h"
+#include "opm/fused_gradients.h"
 #include "runtime/launch.h"
 
 namespace scifuse::opm {
@@ -30,6 +31,7 @@ void launch_fused_float(const Queue& queue, const Problem& p, const FusedSpace& 
 // The backward pass.
 void launch_scale_gradient(const Queue& queue, const Problem& p, const ScaleJob& job);
 void launch_single_row(const Queue& queue, const Problem& p, const SingleRowJob& job);
+void launch_fused_gradients(const Queue& queue, const FusedGradientsJob& job);
 void launch_cell_gradients(const Queue& queue, const Problem& p, const CellJob& job);
 void launch_sum_parts(const Queue& queue, DType accumulator, const SumJobs& jobs);
 void launch_derive(const Queue& queue, const Problem& p, const DeriveJob& job);

@@ -23,6 +23,8 @@ __global__ void pack(const __grid_constant__ PackJobs jobs) {
   settle(at);
   await_previous_kernel();
   const double value = inside ? load_element<double>(job->from, job->from_type, at) : 0;
+  if (job->tiled)
+    e = gradient_tiles::index_by_channel(x, static_cast<int>(y), kHidden, static_cast<int>(z));
   store_element(job->to, job->to_type, e, value);
 }
 

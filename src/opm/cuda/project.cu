@@ -9,9 +9,36 @@
 namespace scifuse::opm {
 namespace {
 
+template <class T, int N>
+__device__ void store_tiled(const Projected& side, int item, int s, int residue, int h,
+                            const Vector<float, N> (&projected)[2]) {
+  if (side.hidden_stride == 1) {
+    SCIFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      store_vector(side.values, gradient_tiles::index_in_a(side, item, s, residue + half, h),
+                   round_to<T>(projected[half]));
+    }
+    return;
+  }
+  SCIFUSE_UNROLL
+  for (int parity = 0; parity < 2; ++parity) {
+    T* const to = static_cast<T*>(side.values) +
+                  gradient_tiles::index_in_b(side, item, s, residue, h + parity);
+    SCIFUSE_UNROLL
+    for (int k = parity; k < N; k += 2) {
+      store_vector(
+          to, k / 2 * gradient_tiles::kTileSize,
+          round_to<T>(Vector<float, 2>{{projected[0].element[k], projected[1].element[k]}}));
+    }
+  }
+}
+
 template <class T, class Real, int N>
 __device__ void store_side(const Projected& side, int item, int s, int residue, int h,
                            const Vector<Real, N> (&projected)[2]) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (side.tiled) return store_tiled<T>(side, item, s, residue, h, projected);
+  }
   T* const to = static_cast<T*>(side.values) + side.offset(item, s, residue);
   if (side.hidden_stride == 1) {
     store_vector(to, h, round_to<T>(projected[0]));
@@ -92,7 +119,6 @@ __global__ void __launch_bounds__(128, sizeof(T) == 8 ? 2 : 4)
   const int first = 16 * static_cast<int>(blockIdx.x);
   const Segment task{static_cast<int>(digits.rest), s, first, first + 16, side, false};
   auto cells = first_cells<T, In, Runs>(p, task);
-
   prefetch_argument(p);
   await_previous_kernel();
   if (hidden >= p.padded_hidden) return;

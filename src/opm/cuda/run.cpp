@@ -65,6 +65,7 @@ class CudaSteps final : public BackwardSteps {
   void single_row(const Problem& p, const SingleRowJob& job) override {
     launch_single_row(queue_, p, job);
   }
+  void fuse(const FusedGradientsJob& job) override { launch_fused_gradients(queue_, job); }
   void cells(const Problem& p, const CellJob& job) override {
     launch_cell_gradients(queue_, p, job);
   }

@@ -12,6 +12,7 @@ constexpr int kThreads = 256, kAcross = 16, kDown = kThreads / kAcross, kRun = 4
 template <class In>
 __device__ Packed<In> load_channels(const Problem& p, const ScaleJob& job, const In* pair,
                                     int first) {
+  if (first >= p.pair_channels) return {};
   if (job.in_vectors) return *reinterpret_cast<const Packed<In>*>(pair + first);
   const int64_t stride = job.gradient.stride[2];
   return gather_channels(pair + first * stride, stride, p.pair_channels - first);
@@ -55,7 +56,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(In) == 2 ? 4 : 8 / sizeof(In)
         sum.element[e] += x.element[e] * factors.bias;
         x.element[e] *= factors.scale;
       }
-      const int64_t to = (int64_t{run} * kRun + k) * c_z + first;
+      const int64_t to = job.tiled ? gradient_tiles::index_by_channel(item * job.padded_rows + i,
+                                                                      j + k, block.pitch, first)
+                                   : (int64_t{run} * kRun + k) * c_z + first;
       if (job.scaled) store_vector(job.scaled, to, round_to<T>(x));
       if (std::is_same_v<T, Float16> && job.widened) store_vector(job.widened, to, x);
     }

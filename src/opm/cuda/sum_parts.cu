@@ -50,7 +50,10 @@ __global__ void __launch_bounds__(32 * kWarps) sum_parts(const __grid_constant__
     SCIFUSE_UNROLL
     for (int warp = 1; warp < kWarps; ++warp) sum += sums[warp][lane_index()];
   }
-  if (index == own) store_element(job->to, job->to_type, index, sum);
+  if (index != own) return;
+  const int64_t y = row % job->size[1], z = index - row * job->size[2];
+  store_element(job->to, job->to_type,
+                job->transposes ? (row - y) * job->size[2] + z * job->size[1] + y : index, sum);
 }
 
 }  // namespace

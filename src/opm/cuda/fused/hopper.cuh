@@ -81,18 +81,18 @@ using NarrowProduct =
 // 64 x 256 x 32, with both operands in shared memory and lines along K.
 using IntegerProduct = gmma::MMA_64x256x32_S32S8S8_SS_TN;
 
-// 64 x 128 x 16, with A in registers and B's lines along K.
-template <class T>
+// 64 x 128 x 16, with A in registers.
+template <class T, gmma::Major Lines = gmma::Major::K>
 using RegisterProduct =
     std::conditional_t<std::is_same_v<T, Float16>,
-                       gmma::MMA_64x128x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>,
-                       gmma::MMA_64x128x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>>;
+                       gmma::MMA_64x128x16_F32F16F16_RS<gmma::Major::K, Lines>,
+                       gmma::MMA_64x128x16_F32BF16BF16_RS<gmma::Major::K, Lines>>;
 
 // Stops the compiler from moving accesses to these registers across an asynchronous product.
 template <class T, int N>
 __device__ void pin(T (&registers)[N]) {
   SCIFUSE_UNROLL
-  for (T& value : registers) cute::warpgroup_fence_operand(value);
+  for (int k = 0; k < N; ++k) cute::warpgroup_fence_operand(registers[k]);
 }
 
 __device__ inline void bulk_copy(void* shared, const void* global, int bytes, Barrier& barrier) {

@@ -1,7 +1,6 @@
 // The fused kernel's operands are stored exactly as its shared memory holds them, so that a stage
-// is two plain bulk copies. A line is 128 bytes: eight units of eight 16-bit elements, where unit u
-// of line l sits at place u ^ (l % 8), which is wgmma's 128-byte swizzle. A slab is a line for each
-// s of a stage. A slice of h is 8 channels, and a slice of k is `parts` times that. Axes, outermost
+// is two plain bulk copies. A slab is a swizzled line for each s of a stage.
+// A slice of h is 8 channels, and a slice of k is `parts` times that. Axes, outermost
 // first:
 //
 //   a   item, tile of 16 i, slice of h, stage, plane, half of the i, slab (8 i x 8 h)
@@ -18,12 +17,9 @@
 
 namespace scifuse::opm {
 
-inline constexpr int kLine = 64;  // elements
 inline constexpr int kSlab = kStageDepth * kLine;
 inline constexpr int kStageOfA = 2 * kSlab;
 inline constexpr int kStageOfW = kTileChannels * kLine;
-
-SCIFUSE_INLINE int swizzled(int line, int unit) { return line * kLine + (unit ^ (line % 8)) * 8; }
 
 // float32 has registers for only half as many sums.
 SCIFUSE_INLINE int parts_of(int planes, int padded_hidden) {
