@@ -78,7 +78,7 @@ target_link_libraries(scifuse INTERFACE ${isa_objects})
 if(SCIFUSE_CUDA)
   set(smc_kernels src/smc/cuda/step_float32.cu src/smc/cuda/step_float64.cu
     src/smc/cuda/series_float32.cu src/smc/cuda/series_float64.cu)
-  set(opm_kernels cell_gradients derive finish fold pack pairs pairs_small project scale_gradient
+  set(opm_kernels cell_gradients cell_rounds derive finish fold pack pairs pairs_small project scale_gradient
     single_row sum_parts fused/float fused/gradients fused/half fused/project_tiles fused/quantise fused/survey)
   list(TRANSFORM opm_kernels REPLACE ".+" "src/opm/cuda/\\0.cu")
   set_source_files_properties(${smc_kernels} PROPERTIES COMPILE_OPTIONS ${SCIFUSE_GPU_FLAGS})

@@ -252,7 +252,7 @@ def test_each_input_alone_has_the_same_gradient(opm_device, depth):
 
 @pytest.mark.parametrize(("residues", "H"), [(9, 32), (33, 20), (131, 8), (257, 3)])
 def test_the_outer_product_is_kept_within_the_budget_and_used(device, residues, H):
-    msa, mask, weights = problem(device, torch.bfloat16, (65, residues, 8), H, 8)
+    msa, mask, weights = problem(device, torch.bfloat16, (129, residues, 8), H, 8)
     weights = leaves(weights)
 
     def kept(**options):

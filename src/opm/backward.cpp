@@ -251,12 +251,15 @@ class Backward {
       job.part_stride[side] = call_.fused.side[side].size() * p_.items;
     }
     const Parts& parts = call_.moments;
+    const bool in_rounds = job.rounds.blocks > 0;
     const int64_t cells = int64_t{p_.items} * p_.depth * p_.residues;
     for (job.first = 0; job.first < cells; job.first += call_.cells_at_once) {
       job.count = static_cast<int>(smaller(call_.cells_at_once, cells - job.first));
-      job.padded = round_up(job.count, 16 * parts.count);
+      job.padded = round_up(job.count,
+                            16 * (in_rounds ? CellRounds::warps(p_.padded_channels) : parts.count));
+      job.accumulate = std::exchange(has_moments_, true);
       steps_.cells(p_, job);
-      if (!parts.data) continue;
+      if (!parts.data || in_rounds) continue;
       const int64_t run = job.padded / parts.count;
       multiply({2 * H_,
                 job.pitch,
@@ -265,7 +268,7 @@ class Backward {
                 {job.standardised, types_.operand, job.pitch, run * job.pitch},
                 {parts.data, types_.accumulator, job.pitch, parts.size},
                 parts.count},
-               std::exchange(has_moments_, true));
+               job.accumulate);
     }
   }
 

@@ -41,7 +41,8 @@ struct BackwardCall : Setup {
   void* summed_moments;
 };
 
-BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs& args);
+BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs& args,
+                     void* msa_gradient = nullptr);
 
 class BackwardSteps {
  public:

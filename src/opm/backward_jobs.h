@@ -33,6 +33,26 @@ struct SingleRowJob {
   int blocks;      // for each item; 0 if the job does not serve the call
 };
 
+// In 16 bits, a GPU's block holds a round of CellJob's two arrays in shared memory, 16 cells for
+// each warp, and sums its own part of the moments.
+struct CellRounds {
+  static constexpr int kMostWarps = 16, kChannelsPerWarp = 16;
+  // Odd multiples of 16 bytes spread a column over the banks.
+  static constexpr int kUnmaskedPitch = 2 * kHidden + 8, kExtraColumns = 8;
+
+  int blocks;  // 0 if rounds do not serve the call
+  float* moment_parts;
+
+  // Two smaller blocks overlap each other's barriers, but each needs the weights.
+  static int warps(int padded_channels) {
+    return padded_channels <= kMostWarps / 2 * kChannelsPerWarp ? kMostWarps / 2 : kMostWarps;
+  }
+  static int shared_bytes(int padded_channels) {
+    const int cell = kUnmaskedPitch + padded_channels + kExtraColumns;
+    return 2 * (2 * kHidden * padded_channels + 16 * warps(padded_channels) * cell);
+  }
+};
+
 // Takes some cells back through the mask, the projections and the norm. They are counted over
 // [item, s, residue], and those from `count` to `padded` count as masked.
 struct CellJob {
@@ -48,6 +68,9 @@ struct CellJob {
   void* standardised;  // [padded, pitch]: cells of mean 0 and variance 1, and after padded c a one
   int pitch;
   bool wants_moments;  // if not, the two arrays are only scratch
+
+  bool accumulate;  // adds to the moments
+  CellRounds rounds;
 
   // A round has at most 2^32 cells.
   SCIFUSE_INLINE Cell cell(const Problem& p, int index) const {

@@ -97,16 +97,39 @@ Parts take_parts(Arena& arena, const Setup& setup, bool wanted, int64_t most, in
   return {wanted ? arena.take_bytes(count * bytes) : nullptr, count, size};
 }
 
-void lay_out_sides(Arena& arena, BackwardCall& call) {
+// The alignment's gradient is written last. Until then, in a call of one round, it can hold what
+// only the pairs need.
+class Scratch {
+ public:
+  Scratch(Arena& workspace, void* spare, int64_t bytes)
+      : workspace_(workspace), spare_(spare), left_(bytes) {}
+
+  // take(arena) takes some arrays, and may be called twice.
+  template <class Take>
+  void place(Take take) {
+    Arena trial;
+    take(trial);
+    const auto bytes = static_cast<int64_t>(trial.bytes());
+    if (bytes > left_) return take(workspace_);
+    left_ -= bytes;
+    take(spare_);
+  }
+
+ private:
+  Arena& workspace_;
+  Arena spare_;
+  int64_t left_;
+};
+
+void lay_out_sides(Arena& arena, Scratch& scratch, BackwardCall& call) {
   Problem& p = call.problem;
   const bool shallow = call.path == Path::shallow;
+  const int operand = size_of(call.types.operand);
+  take_side(arena, call, Side::a,
+            round_up(larger(p.side[0].count, 1), call.plan.device.is_cuda() ? 8 : 1), operand);
+  scratch.place([&](Arena& own) { take_side(own, call, Side::b, call.block.columns, operand); });
   for (const Side which : {Side::a, Side::b}) {
     const int side = std::to_underlying(which);
-    take_side(arena, call, which,
-              which == Side::b
-                  ? call.block.columns
-                  : round_up(larger(p.side[0].count, 1), call.plan.device.is_cuda() ? 8 : 1),
-              size_of(call.types.operand));
     p.side[side].tiled = call.path == Path::fused;
     if (!call.needs_side[side] || p.side[side].tiled || (which == Side::a && !shallow)) continue;
     call.side_gradient[side] =
@@ -142,7 +165,8 @@ void lay_out_fused(Arena& arena, BackwardCall& call, bool needs_weight) {
   call.out_weight = {job.weight.to, job.weight.parts, job.weight.size()};
 }
 
-void lay_out_pairs(Arena& arena, BackwardCall& call, bool needs_weight, bool single_row) {
+void lay_out_pairs(Arena& arena, Scratch& scratch, BackwardCall& call, bool needs_weight,
+                   bool single_row) {
   const Problem& p = call.problem;
   const Types& types = call.types;
   const Block& block = call.block;
@@ -154,7 +178,9 @@ void lay_out_pairs(Arena& arena, BackwardCall& call, bool needs_weight, bool sin
     call.scale.block.counts = arena.take_bytes(block.items * p.side[0].padded * block.columns *
                                                size_of(types.accumulator));
     if (!needs_weight && !needs_sides) return;
-    call.scale.scaled = arena.take_bytes(pairs * c_z * size_of(types.operand));
+    scratch.place([&](Arena& own) {
+      call.scale.scaled = own.take_bytes(pairs * c_z * size_of(types.operand));
+    });
   }
   if (call.path == Path::fused) return;
   if (call.path == Path::shallow) {
@@ -172,6 +198,41 @@ void lay_out_pairs(Arena& arena, BackwardCall& call, bool needs_weight, bool sin
   if (recomputes || needs_sides)
     call.intermediate =
         arena.take_bytes(pairs * H * H * size_of(recomputes ? types.outer : types.operand));
+}
+
+bool takes_rounds(const BackwardCall& call) {
+  const Problem& p = call.problem;
+  return size_of(call.types.operand) == 2 && p.padded_hidden <= kHidden &&
+         p.padded_channels <= CellRounds::kMostWarps * CellRounds::kChannelsPerWarp &&
+         CellRounds::shared_bytes(p.padded_channels) <= call.plan.device.shared_bytes_per_block;
+}
+
+void lay_out_moments(Arena& arena, BackwardCall& call) {
+  const Problem& p = call.problem;
+  CellJob& job = call.cell;
+  const bool cuda = call.plan.device.is_cuda(), in_rounds = takes_rounds(call);
+  const int64_t cells = int64_t{p.items} * p.depth * p.residues,
+                operand = size_of(call.types.operand);
+  job.pitch = p.padded_channels + (in_rounds ? CellRounds::kExtraColumns : cuda ? 16 : 1);
+  const int64_t size = int64_t{2} * p.padded_hidden * job.pitch;
+  if (in_rounds) {
+    call.cells_at_once = even_piece(cells, 1 << 30);
+    const int warps = CellRounds::warps(p.padded_channels),
+              at_once = call.plan.device.multiprocessors * (CellRounds::kMostWarps / warps);
+    const int64_t rounds = ceil_div(call.cells_at_once, 16 * warps);
+    const auto blocks = static_cast<int>(even_piece(rounds, at_once));
+    job.rounds = {blocks, job.wants_moments ? arena.take<float>(blocks * size) : nullptr};
+    call.moments = {job.rounds.moment_parts, blocks, size};
+  } else {
+    const int64_t cell_bytes = (2 * p.padded_hidden + job.pitch) * operand;
+    call.cells_at_once =
+        even_piece(cells, (cuda ? kGpuBlockBytes / 2 : kCpuBlockBytes / 4) / cell_bytes);
+    call.moments = take_parts(
+        arena, call, job.wants_moments,
+        smaller<int64_t>(call.cells_at_once / (operand == 2 ? 512 : 64), cuda ? 128 : 64), size);
+  }
+  if (job.wants_moments)
+    call.summed_moments = arena.take_bytes(size * size_of(call.types.accumulator));
 }
 
 void lay_out_cells(Arena& arena, BackwardCall& call) {
@@ -198,7 +259,8 @@ void lay_out_transposes(Arena& arena, BackwardCall& call, const Weights& weights
 
 }  // namespace
 
-BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs& args) {
+BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs& args,
+                     void* msa_gradient) {
   const Plan& forward = plan.forward;
   const bool cuda = forward.device.is_cuda(), has_pairs = forward.shape.count() > 0;
   const bool fused = plan.path == Path::fused;
@@ -223,7 +285,10 @@ BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs&
   call.needs_side[1] = has_pairs && (needs_norm || wanted[kBWeight] || wanted[kBBias]);
   call.cell.wants_moments =
       std::any_of(wanted.begin(), wanted.begin() + kOutWeight, std::identity{});
-  lay_out_sides(arena, call);
+  const bool has_spare = args.wanted.msa && p.items == call.batch_items;
+  Scratch scratch(arena, msa_gradient,
+                  has_spare ? plan.msa_shape.count() * size_of(p.msa_type) : 0);
+  lay_out_sides(arena, scratch, call);
   if (cuda && args.wanted.msa) lay_out_transposes(arena, call, args.forward.weights);
   if (cuda) call.library = {arena.take_bytes(kBackwardLibraryBytes), kBackwardLibraryBytes};
 
@@ -253,23 +318,13 @@ BackwardCall lay_out(Arena& arena, const BackwardPlan& plan, const BackwardArgs&
                 .bias_parts = call.out_bias.data,
                 .parts = call.out_bias.count};
 
-  call.cell.pitch = p.padded_channels + (cuda ? 16 : 1);
-  const int64_t cell_bytes =
-      int64_t{2 * p.padded_hidden + call.cell.pitch} * size_of(call.types.operand);
-  call.cells_at_once = even_piece(int64_t{p.items} * p.depth * p.residues,
-                                  (cuda ? kGpuBlockBytes / 2 : kCpuBlockBytes / 4) / cell_bytes);
-  call.moments = take_parts(
-      arena, call, call.cell.wants_moments,
-      smaller<int64_t>(call.cells_at_once / (size_of(call.types.operand) == 2 ? 512 : 64),
-                       cuda ? 128 : 64),
-      int64_t{2} * p.padded_hidden * call.cell.pitch);
-  if (call.cell.wants_moments)
-    call.summed_moments = arena.take_bytes(call.moments.size * size_of(call.types.accumulator));
+  lay_out_moments(arena, call);
 
   // The cells come after the pairs, and use the same memory.
   Arena for_cells = arena;
-  lay_out_pairs(arena, call, wanted[kOutWeight], single_row);
-  if (args.wanted.msa || call.cell.wants_moments) lay_out_cells(for_cells, call);
+  lay_out_pairs(arena, scratch, call, wanted[kOutWeight], single_row);
+  if ((args.wanted.msa || call.cell.wants_moments) && call.cell.rounds.blocks == 0)
+    lay_out_cells(for_cells, call);
   if (for_cells.used() > arena.used()) arena = for_cells;
   return call;
 }

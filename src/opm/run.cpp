@@ -64,10 +64,11 @@ void run(const Plan& plan, const Args& args, void* result, void* kept, const Res
 void run(const BackwardPlan& plan, const BackwardArgs& args, const void* kept,
          const EachInput<void*>& gradients, const Resources& resources) {
   check_resources(plan.forward.device, plan.workspace_bytes, {"msa", args.forward.msa}, resources);
+  const EachInput<void*> wanted = checked(plan, args, gradients);
   Arena arena(resources.workspace);
-  BackwardCall call = lay_out(arena, plan, args);
+  BackwardCall call = lay_out(arena, plan, args, wanted.msa);
   call.kept = checked(plan.forward, kept);
-  call.gradients = checked(plan, args, gradients);
+  call.gradients = wanted;
   run_where_it_lives(call, args.forward, resources);
 }
 

@@ -1,6 +1,7 @@
 // The backward pass's CellJob. A warp takes 16 cells. With u the gradient of their standardised
 // channels x, the alignment's is (u - mean(u) - x mean(u x)) / deviation. So u is computed twice,
 // first for the two means, which costs less than keeping it for any number of channels.
+#include "opm/cuda/cell_places.cuh"
 #include "opm/cuda/cells.cuh"
 #include "opm/cuda/kernels.h"
 #include "opm/cuda/result.cuh"
@@ -14,36 +15,23 @@ class CellGradients {
   using Real = Accumulator<T>;
 
   __device__ CellGradients(const Problem& p, const CellJob& job, const Matrices& transposed,
-                           int top)
+                           const CellPlaces& places, int first)
       : p_(p),
         job_(job),
         transposed_(transposed),
-        top_(top),
-        cell_{job.cell(p, top), job.cell(p, top + 1)},
-        cells_(p, cell_[0], cell_[1]) {}
+        top_(first + 2 * quad_index()),
+        cells_(places.cells<Cells<T, In, Runs>>(p)),
+        sides_(p, job, places) {}
 
   __device__ void run() {
-    // Both of the first reads are long ones, so the second is started before the first is awaited.
-    SCIFUSE_UNROLL
-    for (int side = 0; side < 2; ++side) prefetch_side(side);
     cells_.measure(top_ < job_.count, top_ + 1 < job_.count);
-    Eight<Real> given[2][2];
-    int64_t offset[2][2];
     SCIFUSE_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      offset[k / 2][k % 2] = job_.side_offset(p_, k / 2, cell_[k % 2]);
-      given[k / 2][k % 2] = load_side(k / 2, offset[k / 2][k % 2], own_hidden(0));
-    }
-    if constexpr (std::is_same_v<T, BFloat16>) add_further_parts(given, offset);
-    SCIFUSE_UNROLL
-    for (int k = 0; k < 4; ++k)
-      first_hidden_[k / 2][k % 2] =
-          Operand<T>(unmask(given[k / 2][k % 2], k / 2, k % 2, own_hidden(0)));
+    for (int side = 0; side < 2; ++side) unmask(side, 0, first_hidden_[side]);
     SCIFUSE_NO_UNROLL
-    for (int h = own_hidden(32); Runs == 0 && h < p_.padded_hidden; h += 32) {
+    for (int hidden = 32; Runs == 0 && hidden < p_.padded_hidden; hidden += 32) {
+      Operand<T> stored[2];
       SCIFUSE_UNROLL
-      for (int k = 0; k < 4; ++k)
-        unmask(load_side(k / 2, offset[k / 2][k % 2], h), k / 2, k % 2, h);
+      for (int side = 0; side < 2; ++side) unmask(side, hidden, stored);
     }
     if (job_.wants_moments) {
       const int t = lane_in_quad();
@@ -80,7 +68,7 @@ class CellGradients {
   }
 
  private:
-  static __device__ int own_hidden(int first) { return first + 8 * lane_in_quad(); }
+  static __device__ int own_hidden(int first) { return SideGradients<T>::own_hidden(first); }
 
   __device__ T* standardised(int half) const {
     return static_cast<T*>(job_.standardised) + int64_t{top_ + half} * job_.pitch;
@@ -89,61 +77,15 @@ class CellGradients {
     return static_cast<T*>(job_.unmasked) + (int64_t{top_ + half} * 2 + side) * p_.padded_hidden;
   }
 
-  __device__ void prefetch_side(int side) const {
-    const int64_t stride = p_.side[side].hidden_stride,
-                  bytes = job_.side_type[side] == p_.operand_type ? sizeof(T) : sizeof(Real);
-    // Where residues are the last axis, the warp's cells have two sectors of each hidden channel.
-    const int h = stride == 1 ? own_hidden(0) : own_hidden(quad_index() % 4 * 2);
+  __device__ void unmask(int side, int hidden, Operand<T> (&operands)[2]) const {
+    Eight<T> two[2];
+    sides_.load(side, hidden, cells_.weight, two);
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int64_t first = job_.side_offset(p_, side, cell_[half]);
-      if (first >= 0 && h < p_.padded_hidden)
-        prefetch_to_l2(static_cast<const char*>(job_.side[side]) +
-                       (first + (h + half) * stride) * bytes);
+      if (own_hidden(hidden) < p_.padded_hidden && (job_.wants_moments || hidden > 0))
+        store_vector(unmasked(side, half), own_hidden(hidden), two[half]);
+      operands[half] = Operand<T>(two[half]);
     }
-  }
-
-  __device__ Eight<Real> load_side(int side, int64_t first, int h) const {
-    const int64_t stride = p_.side[side].hidden_stride;
-    if (first < 0 || h >= p_.padded_hidden) return {};
-    if (stride == 1) {
-      return job_.side_type[side] == p_.operand_type
-                 ? widen(load_vector<T>(job_.side[side], first + h))
-                 : load_vector<Real>(job_.side[side], first + h);
-    }
-    // Only an accumulated gradient has residues as its last axis.
-    const Real* from = static_cast<const Real*>(job_.side[side]) + first + h * stride;
-    Eight<Real> x;
-    SCIFUSE_UNROLL
-    for (int e = 0; e < 8; ++e, from += stride) x.element[e] = *from;
-    return x;
-  }
-
-  __device__ void add_further_parts(Eight<Real> (&given)[2][2],
-                                    const int64_t (&offset)[2][2]) const {
-    SCIFUSE_NO_UNROLL
-    for (int part = 1; part < larger(job_.side_parts[0], job_.side_parts[1]); ++part) {
-      SCIFUSE_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        const int side = k / 2;
-        const int64_t first = offset[side][k % 2];
-        const bool has = first >= 0 && part < job_.side_parts[side];
-        const Eight<Real> more =
-            load_side(side, has ? first + part * job_.part_stride[side] : -1, own_hidden(0));
-        SCIFUSE_UNROLL
-        for (int e = 0; e < 8; ++e) given[side][k % 2].element[e] += more.element[e];
-      }
-    }
-  }
-
-  __device__ Eight<T> unmask(Eight<Real> x, int side, int half, int h) const {
-    SCIFUSE_UNROLL
-    for (Real& value : x.element)
-      value = cells_.weight[half] == 0 ? 0 : value * cells_.weight[half];
-    const Eight<T> rounded = round_to<T>(x);
-    if (h < p_.padded_hidden && (job_.wants_moments || h >= 32))
-      store_vector(unmasked(side, half), h, rounded);
-    return rounded;
   }
 
   __device__ void clear_masked(Eight<Real> (&x)[2]) const {
@@ -206,8 +148,9 @@ class CellGradients {
   const CellJob& job_;
   const Matrices& transposed_;
   int top_;  // the first of the quad's two neighbouring cells
-  Cell cell_[2];
+
   Cells<T, In, Runs> cells_;
+  SideGradients<T> sides_;
   Operand<T> first_hidden_[2][2];  // side, half
 };
 
@@ -218,20 +161,23 @@ __global__ void __launch_bounds__(kCellThreads<T, In, Runs>, 1)
   await_previous_kernel();
   const auto transposed = staging.template stage<(Runs > 0 ? kHidden : 0)>([] {});
   for_own_tasks(job.padded / 16, [&](unsigned group) {
-    CellGradients<T, In, Runs, decltype(transposed)>(
-        p, job, transposed, static_cast<int>(16 * group) + 2 * quad_index())
-        .run();
+    const auto first = static_cast<int>(16 * group);
+    const CellPlaces places(p, job, first);
+    // Both of the first reads are long ones, so the second is started before the first is awaited.
+    places.prefetch<T, In>(p, job);
+    CellGradients<T, In, Runs, decltype(transposed)>(p, job, transposed, places, first).run();
   });
 }
 
 }  // namespace
 
 void launch_cell_gradients(const Queue& queue, const Problem& p, const CellJob& job) {
-  with_cell_form(p, [&]<class T, class In, int Runs>() {
+  with_cell_form<2>(p, [&]<class T, class In, int Usual>() {
+    constexpr int kRuns = sizeof(T) == 2 ? 0 : Usual;  // in 16 bits, those take rounds
     const Staging<T> staging(job.transposed, job.msa_gradient ? p.padded_channels : 0,
                              round_up(p.padded_hidden, 32));
-    cuda::launch<cell_gradients<T, In, Runs>>(
-        queue, staging.grid(queue, job.padded / 16, kCellThreads<T, In, Runs>), p, job, staging);
+    cuda::launch<cell_gradients<T, In, kRuns>>(
+        queue, staging.grid(queue, job.padded / 16, kCellThreads<T, In, kRuns>), p, job, staging);
   });
 }
 

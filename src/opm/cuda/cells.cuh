@@ -10,8 +10,8 @@
 
 namespace scifuse::opm {
 
-// `In` is the alignment's type.
-template <class T, class In, int Runs>
+// `In` is the alignment's type. `Dense` promises whole runs, in vectors.
+template <class T, class In, int Runs, bool Dense = (Runs > 0)>
 class Cells {
  public:
   using Real = Accumulator<T>;
@@ -19,13 +19,21 @@ class Cells {
   Real weight[2];  // the mask's
   Real scale[2];   // one over the standard deviation
 
-  __device__ Cells(const Problem& p, const Cell& top, const Cell& bottom) : p_(p) {
+  // From each cell's offsets in the alignment and in the mask.
+  __device__ Cells(const Problem& p, const int64_t (&in_msa)[2], const int64_t (&in_mask)[2])
+      : p_(p) {
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      row_[half] = static_cast<const In*>(p.msa.data) + p.offset_of(p.msa, half ? bottom : top) +
-                   own_channel(0) * (Runs > 0 ? 1 : p.msa.stride[2]);
-      mask_at_[half] = p.offset_of(p.mask, half ? bottom : top);
+      row_[half] = static_cast<const In*>(p.msa.data) + in_msa[half] +
+                   own_channel(0) * (Dense ? 1 : p.msa.stride[2]);
+      mask_at_[half] = in_mask[half];
     }
+  }
+
+  static __device__ Cells at(const Problem& p, const Cell& top, const Cell& bottom) {
+    return {p,
+            {p.offset_of(p.msa, top), p.offset_of(p.msa, bottom)},
+            {p.offset_of(p.mask, top), p.offset_of(p.mask, bottom)}};
   }
 
   // To the cells 16 residues on.
@@ -40,7 +48,7 @@ class Cells {
   // Starts to fetch the cells `ahead` residues on, which must exist, as far as 256 channels.
   __device__ void prefetch(int ahead) const {
     constexpr int kSector = 32 / sizeof(In);
-    if (Runs == 0 && !p_.msa_in_vectors) return;
+    if (!Dense && !p_.msa_in_vectors) return;
     const int own = lane_in_quad() * kSector;
     SCIFUSE_UNROLL
     for (const In* row : row_) {
@@ -62,7 +70,7 @@ class Cells {
     real_[1] = bottom_is_real;
     SCIFUSE_UNROLL
     for (int k = 0; k < kHeld; ++k) held_[k] = load(32 * k);
-    if (Runs == 0 && p_.channels > 64 && real_[1]) prefetch(0);
+    if (!Dense && p_.channels > 64 && real_[1]) prefetch(0);
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) weight[half] = real_[half] ? 1 : 0;
     if (p_.mask.data) {
@@ -135,7 +143,6 @@ class Cells {
         smaller(first + quad_index() / 2 * kRun, p_.padded_hidden - kRun) + quad_index() % 2;
 
     Real sum[Sides][Tiles][4];
-
     SCIFUSE_UNROLL
     for (int k = 0; k < Sides; ++k) {
       const auto bias =
@@ -201,7 +208,7 @@ class Cells {
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int count = real_[half] ? p_.channels - own_channel(first) : 0;
-      if constexpr (Runs > 0) {
+      if constexpr (Dense) {
         // Padding has no weight, so any cell will do.
         run.words[half] = *reinterpret_cast<const Packed<In>*>(
             (real_[half] ? row_[half] : static_cast<const In*>(p_.msa.data)) + first);
@@ -217,7 +224,7 @@ class Cells {
 
   // Gives each cell's channels past the last this value.
   __device__ void pad(Eight<Real> (&x)[2], int first, const Real (&value)[2]) const {
-    if (Runs == 0 && first + 32 > p_.channels) {
+    if (!Dense && first + 32 > p_.channels) {
       SCIFUSE_UNROLL
       for (int e = 0; e < 16; ++e) {
         if (own_channel(first) + e % 8 >= p_.channels) x[e / 8].element[e % 8] = value[e / 8];

@@ -33,6 +33,7 @@ void launch_scale_gradient(const Queue& queue, const Problem& p, const ScaleJob&
 void launch_single_row(const Queue& queue, const Problem& p, const SingleRowJob& job);
 void launch_fused_gradients(const Queue& queue, const FusedGradientsJob& job);
 void launch_cell_gradients(const Queue& queue, const Problem& p, const CellJob& job);
+void launch_cell_rounds(const Queue& queue, const Problem& p, const CellJob& job);
 void launch_sum_parts(const Queue& queue, DType accumulator, const SumJobs& jobs);
 void launch_derive(const Queue& queue, const Problem& p, const DeriveJob& job);
 

@@ -91,14 +91,21 @@ __device__ void project_group(const Problem& p, const Segment& task, int first,
 template <class T, class In, int Runs>
 __device__ Cells<T, In, Runs> first_cells(const Problem& p, const Segment& task) {
   const Cell top{task.item, task.s, p.side[task.side].first + task.first + 2 * quad_index()};
-  return {p, top, {top.item, top.s, top.residue + 1}};
+  return Cells<T, In, Runs>::at(p, top, {top.item, top.s, top.residue + 1});
 }
 
 template <class T, class In, int Runs>
 __global__ void __launch_bounds__(kCellThreads<T, In, Runs>, 1)
     project(const __grid_constant__ Problem p, const CellTasks tasks, const Staging<T> staging) {
   await_previous_kernel();
-  const auto matrices = staging.template stage<32 * Runs>([] {});
+  const auto matrices = staging.template stage<32 * Runs>([&] {
+    const unsigned index = uniform_warp_index() * gridDim.x + blockIdx.x;
+    if (index >= tasks.count || p.channels <= 64) return;
+    tasks.for_each_segment(p, index, [&](const Segment& task) {
+      if (task.s < p.depth && task.first + 16 <= p.side[task.side].count)
+        first_cells<T, In, Runs>(p, task).prefetch(0);
+    });
+  });
   for_own_tasks(tasks.count, [&](unsigned index) {
     tasks.for_each_segment(p, index, [&](const Segment& task) {
       auto cells = first_cells<T, In, Runs>(p, task);
@@ -137,7 +144,7 @@ void launch_project(const Queue& queue, const Problem& p) {
           Staging<T>(p.weights.weight, p.padded_hidden, p.padded_channels));
     });
   }
-  with_cell_form(p, [&]<class T, class In, int Runs>() {
+  with_cell_form<8>(p, [&]<class T, class In, int Runs>() {
     constexpr int kThreads = kCellThreads<T, In, Runs>;
     const CellTasks tasks(p, multiprocessors * kThreads / 32);
     const Staging<T> staging(p.weights.weight, p.padded_hidden, p.padded_channels);

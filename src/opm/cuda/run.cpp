@@ -67,7 +67,7 @@ class CudaSteps final : public BackwardSteps {
   }
   void fuse(const FusedGradientsJob& job) override { launch_fused_gradients(queue_, job); }
   void cells(const Problem& p, const CellJob& job) override {
-    launch_cell_gradients(queue_, p, job);
+    (job.rounds.blocks > 0 ? launch_cell_rounds : launch_cell_gradients)(queue_, p, job);
   }
   void sum(const SumJobs& jobs) override {
     launch_sum_parts(queue_, call_.types.accumulator, jobs);

@@ -73,7 +73,7 @@ __device__ void project_segment(const Problem& p, const Segment& task, const Mat
   };
   const int a_limit = limit(0), b_limit = limit(1);
   const Cell top{task.item, source, own.first + task.first + g};
-  Cells<T, In, Runs> cells(p, top, {top.item, top.s, top.residue + 8});
+  auto cells = Cells<T, In, Runs>::at(p, top, {top.item, top.s, top.residue + 8});
   SCIFUSE_NO_UNROLL
   for (int first = task.first; first < task.end; first += 16, cells.move_on()) {
     if (first + 32 <= real) cells.prefetch(16);

@@ -1,0 +1,288 @@
+// The backward pass's CellJob in 16 bits, where a round of a block's cells fits its shared memory.
+// The algebra is that of cell_gradients.cu.
+//
+// A warp takes 16 cells, and leaves their standardised channels and their sides' gradients in
+// shared memory. After a barrier it sums, over the whole round, 16 rows of the moments by every few
+// eights of their columns. The projections' weights are there too, times the norm's gain.
+#include "opm/cuda/cell_places.cuh"
+#include "opm/cuda/cells.cuh"
+#include "opm/cuda/kernels.h"
+#include "opm/cuda/result.cuh"
+
+namespace scifuse::opm {
+namespace {
+
+constexpr int kUnmaskedPitch = CellRounds::kUnmaskedPitch;
+
+// Left to itself, the compiler moves these 16 bytes in pieces.
+template <class T>
+__device__ Eight<T> load_shared(const T* from) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_address(from))
+               : "memory");
+  return reinterpret_cast<const Eight<T>&>(words);
+}
+
+template <class T>
+__device__ void store_shared(T* to, const Eight<T>& value, bool kept = true) {
+  const uint4 words = kept ? reinterpret_cast<const uint4&>(value) : uint4{};
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+template <class T>
+struct Round {
+  T* weights;       // [2, c, kHidden]
+  T* unmasked;      // [cells, kUnmaskedPitch]
+  T* standardised;  // [cells, pitch], with a one after the channels
+  int pitch;
+};
+
+template <class T, class In, bool Dense>
+class WarpCells {
+ public:
+  __device__ WarpCells(const Problem& p, const CellJob& job, const CellPlaces& places, int first)
+      : p_(p),
+        job_(job),
+        top_(first + 2 * quad_index()),
+        cells_(places.cells<Cells<T, In, 0, Dense>>(p)),
+        sides_(p, job, places) {}
+
+  __device__ void run(const Round<T>& round) {
+    // Neighbouring quads then store to different banks.
+    const int row = 16 * warp_index() + quad_index() % 2 * 4 + quad_index() / 2;
+    T* const own = round.standardised + row * round.pitch + 8 * lane_in_quad();
+    cells_.measure(top_ < job_.count, top_ + 1 < job_.count);
+    load_sides(round.unmasked + row * kUnmaskedPitch);
+
+    float mean[2] = {}, along[2] = {};
+    cells_.standardise([&](int first, const Eight<float>(&x)[2]) {
+      SCIFUSE_UNROLL
+      for (int half = 0; half < 2; ++half)
+        store_shared(own + 8 * half * round.pitch + first, round_to<T>(x[half]),
+                     cells_.weight[half] != 0);
+      if (!job_.msa_gradient) return;
+      back_project(round, first, [&](int half, int e, float u) {
+        mean[half] += u;
+        along[half] = fmaf(u, x[half].element[e], along[half]);
+      });
+    });
+    if (job_.msa_gradient) write_msa_gradient(round, own, mean, along);
+  }
+
+ private:
+  __device__ void load_sides(T* row) {
+    SCIFUSE_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      Eight<T> two[2];
+      sides_.load(side, 0, cells_.weight, two);
+      SCIFUSE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        hidden_[side][half] = Operand<T>(two[half]);
+        // The store wants them in other registers than the products, which would move them each
+        // time.
+        SCIFUSE_UNROLL
+        for (uint32_t& word : hidden_[side][half].word)
+          word = __shfl_sync(kFullWarp, word, lane_index());
+        if (sides_.own_hidden(0) >= p_.padded_hidden) continue;
+        store_shared(
+            row + 8 * half * kUnmaskedPitch + side * p_.padded_hidden + sides_.own_hidden(0),
+            two[half]);
+      }
+    }
+  }
+
+  // Calls visit(half, e, u) for the lane's eight of the 32 channels from `first`.
+  template <class Visit>
+  __device__ void back_project(const Round<T>& round, int first, Visit visit) const {
+    float sum[4][4] = {};
+    T* const own = round.weights + (first + interleaved_column<4>(0, quad_index())) * kHidden +
+                   8 * lane_in_quad();
+    SCIFUSE_UNROLL
+    for (int k = 0; k < 8; ++k) {
+      const int side = k / 4, tile = k % 4;
+      mma(sum[tile], hidden_[side][0], hidden_[side][1],
+          Operand<T>(load_shared(own + (side * p_.padded_channels + 2 * tile) * kHidden)));
+    }
+    SCIFUSE_UNROLL
+    for (int e = 0; e < 16; ++e) visit(e / 2 % 2, e / 4 * 2 + e % 2, sum[e / 4][e % 4]);
+  }
+
+  __device__ void write_msa_gradient(const Round<T>& round, T* own, float (&mean)[2],
+                                     float (&along)[2]) const {
+    float scale[2];
+    SCIFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const bool live = cells_.weight[half] != 0;
+      const float share = -static_cast<float>(p_.channel_share) * cells_.scale[half],
+                  all_u = quad_sum(mean[half]), all_along = quad_sum(along[half]);
+      scale[half] = live ? cells_.scale[half] : 0;
+      mean[half] = live ? all_u * share : 0;
+      along[half] = live ? all_along * share : 0;
+    }
+    In* const to = static_cast<In*>(job_.msa_gradient) + job_.msa_offset(p_, top_);
+    SCIFUSE_NO_UNROLL
+    for (int first = 0; first < p_.padded_channels; first += 32) {
+      Eight<float> x[2] = {widen(load_shared(own + first)),
+                           widen(load_shared(own + 8 * round.pitch + first))};
+      back_project(round, first, [&](int half, int e, float u) {
+        float& value = x[half].element[e];
+        value = fmaf(u, scale[half], fmaf(value, along[half], mean[half]));
+      });
+      SCIFUSE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        if (top_ + half >= job_.count) continue;
+        if constexpr (Dense) {
+          store_vector(to + half * p_.channels, cells_.own_channel(first), round_to<In>(x[half]));
+        } else {
+          store_channels(to + half * p_.channels, p_.channels, cells_.own_channel(first),
+                         round_to<In>(x[half]));
+        }
+      }
+    }
+  }
+
+  const Problem& p_;
+  const CellJob& job_;
+  int top_;  // the first of the quad's two neighbouring cells
+
+  Cells<T, In, 0, Dense> cells_;
+  SideGradients<T> sides_;
+  Operand<T> hidden_[2][2];  // side, half
+};
+
+// Adds to the block's part, which stays in L2: registers are too few to hold it between rounds.
+template <class T>
+__device__ void add_moments(const Problem& p, const CellJob& job, const Round<T>& round,
+                            bool accumulate) {
+  constexpr int kTiles = CellRounds::kChannelsPerWarp / 2 + 1;
+  const int first_row = uniform_warp_index() % 4 * 16, first_column = uniform_warp_index() / 4 * 8;
+  if (first_row >= 2 * p.padded_hidden) return;
+  const int64_t row = int64_t{blockIdx.x} * 2 * p.padded_hidden + first_row + quad_index();
+  float* const part = job.rounds.moment_parts + row * round.pitch + 2 * lane_in_quad();
+  const auto for_each_tile = [&](auto visit) {
+    SCIFUSE_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int column = first_column + tile * 2 * warp_count();
+      if (column <= p.padded_channels) visit(tile, column);
+    }
+  };
+  const auto place = [&](int half, int column) -> float2& {
+    return *reinterpret_cast<float2*>(part + 8 * half * round.pitch + column);
+  };
+  // They are added last, since the tensor cores would truncate them.
+  float2 before[kTiles][2] = {};
+  if (accumulate) {
+    for_each_tile([&](int tile, int column) {
+      before[tile][0] = place(0, column), before[tile][1] = place(1, column);
+    });
+  }
+
+  float sums[kTiles][4] = {};
+  const int lane = lane_index();
+  const T* hidden =
+      round.unmasked + (lane / 16 * 8 + lane % 8) * kUnmaskedPitch + first_row + (lane & 8);
+  const T* channels = round.standardised + lane * round.pitch;
+  SCIFUSE_NO_UNROLL
+  for (int cells = 16 * warp_count(); cells > 0; cells -= 32) {
+    uint32_t low[4], high[4];
+    load_transposed(low, hidden);
+    load_transposed(high, hidden + 16 * kUnmaskedPitch);
+    Operand<T> top, bottom;
+    SCIFUSE_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      top.word[k] = (k < 2 ? low : high)[k % 2 * 2];
+      bottom.word[k] = (k < 2 ? low : high)[k % 2 * 2 + 1];
+    }
+    for_each_tile([&](int tile, int column) {
+      Operand<T> columns;
+      load_transposed(columns.word, channels + column);
+      mma(sums[tile], top, bottom, columns);
+    });
+    hidden += 32 * kUnmaskedPitch;
+    channels += 32 * round.pitch;
+  }
+  for_each_tile([&](int tile, int column) {
+    SCIFUSE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      place(half, column) = {before[tile][half].x + sums[tile][2 * half],
+                             before[tile][half].y + sums[tile][2 * half + 1]};
+    }
+  });
+}
+
+template <class T>
+__device__ void prepare(const Problem& p, const CellJob& job, const Round<T>& round) {
+  const int threads = static_cast<int>(blockDim.x), thread = static_cast<int>(threadIdx.x);
+  if (thread < threads / 2) {
+    store_shared(round.standardised + thread * round.pitch + p.padded_channels,
+                 round_to<T>(Eight<float>{{1}}));
+  }
+  const int size = p.padded_channels * kHidden;
+#pragma unroll 2
+  for (int e = 8 * thread; e < size && job.msa_gradient; e += 8 * threads) {
+    const auto gain = convert<float>(static_cast<const T*>(p.weights.norm_weight)[e / kHidden]);
+    SCIFUSE_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      Eight<float> row = widen(load_vector<T>(job.transposed[side], e));
+      SCIFUSE_UNROLL
+      for (float& value : row.element) value *= gain;
+      store_shared(round.weights + side * size + e, round_to<T>(row));
+    }
+  }
+}
+
+template <class T, class In, bool Dense>
+__global__ void __launch_bounds__(32 * CellRounds::kMostWarps, 1)
+    cell_rounds(const __grid_constant__ Problem p, const __grid_constant__ CellJob job) {
+  extern __shared__ __align__(16) unsigned char memory[];
+  const int cells = 16 * warp_count(), stride = static_cast<int>(gridDim.x) * cells;
+  Round<T> round{reinterpret_cast<T*>(memory)};
+  round.unmasked = round.weights + 2 * p.padded_channels * kHidden;
+  round.standardised = round.unmasked + cells * kUnmaskedPitch;
+  round.pitch = job.pitch;
+
+  await_previous_kernel();
+
+  // The first turn only fetches ahead and prepares.
+  const int first = static_cast<int>(blockIdx.x) * cells, own = 16 * uniform_warp_index();
+  CellPlaces next{};
+  SCIFUSE_NO_UNROLL
+  for (int top = first - stride; top < job.padded; top += stride) {
+    const CellPlaces places = next;
+    if (top + stride < job.padded) {
+      next = {p, job, top + stride + own};
+      next.prefetch<T, In>(p, job);
+    }
+    if (top < first) {
+      prepare(p, job, round);
+    } else {
+      WarpCells<T, In, Dense>(p, job, places, top + own).run(round);
+      if (!job.wants_moments) continue;
+      __syncthreads();
+      add_moments(p, job, round, job.accumulate || top > first);
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+void launch_cell_rounds(const Queue& queue, const Problem& p, const CellJob& job) {
+  with_types(p.operand_type, p.msa_type, [&]<class T, class In>() {
+    if constexpr (sizeof(T) == 2) {
+      const int c = p.padded_channels;
+      const cuda::Grid grid{job.rounds.blocks, 32 * CellRounds::warps(c),
+                            CellRounds::shared_bytes(c)};
+      // The first two runs are read whatever their number.
+      if (p.msa_in_vectors && p.channels == c && c >= 64)
+        return cuda::launch<cell_rounds<T, In, true>>(queue, grid, p, job);
+      cuda::launch<cell_rounds<T, In, false>>(queue, grid, p, job);
+    }
+  });
+}
+
+}  // namespace scifuse::opm
