@@ -34,7 +34,11 @@ struct LinearGaussianLayout {
   static constexpr int kPanel = Width > 0 ? 2 : 8;
 
   // Whether a diagonal A, as of independent components, is worth a branch.
+#ifdef __CUDACC__
   static constexpr bool kSkipsZeros = Width == 0 || Width > 4;
+#else
+  static constexpr bool kSkipsZeros = Width == 0 || Width > 2;
+#endif
 
   // Flags, 0 or 1. The failure is NaN if Q is no covariance.
   static constexpr int kProcessCorrelated = 0, kProcessFailure = 1, kSensorCorrelated = 2,

@@ -77,11 +77,18 @@ SCIFUSE_INLINE void prepare_all(const typename M::Params& params, const BatchSha
   }
 }
 
-template <class M, class State, class Next, class Noise>
+struct DoNothing {
+  SCIFUSE_INLINE void operator()() const {}
+};
+
+// Calls moved() as soon as `next` is complete.
+template <class M, class State, class Next, class Noise, class Moved = DoNothing>
 SCIFUSE_INLINE auto advance(const M& model, bool predict, int state_size, const State& state,
-                            Next& next, const Noise& noise) {
+                            Next& next, const Noise& noise, Moved moved = {}) {
   if constexpr (requires { model.advance(predict, state, next, noise); }) {
-    return model.advance(predict, state, next, noise);
+    const auto change = model.advance(predict, state, next, noise);
+    moved();
+    return change;
   } else {
     if (predict) {
       model.transition(state, next, noise);
@@ -91,6 +98,7 @@ SCIFUSE_INLINE auto advance(const M& model, bool predict, int state_size, const 
     } else {
       for (int d = 0; d < state_size; ++d) next.set(d, state[d]);
     }
+    moved();
     return model.log_likelihood(next);
   }
 }

@@ -122,6 +122,7 @@ struct Series {
                    io.state_size,
                    from,
                    {},
+                   own,
                    to,
                    own});
     if (!io.all_particles) return;
@@ -138,7 +139,8 @@ struct Series {
     Real* const own = kept ? log_weights(place, first) : passing;
     Real* const states = work.states_at(place, step & 1) + int64_t{first} * work.state_pitch;
     if (step < 0) {
-      cpu::load_log_weights<CompiledArch>(io, item, tile, own);
+      const Real* found = cpu::find_log_weights<CompiledArch>(io, item, tile, own);
+      if (found != own) std::copy_n(found, count, own);
     } else {
       advance(place, item, tile, states, own);
     }
@@ -147,7 +149,7 @@ struct Series {
     weights.sums[tile] = weighed.sum;
     weights.sums[io.num_tiles + tile] = weighed.squares;
     if (!io.summarises(step)) return;
-    model.sum_moments(weighed.scale, own, states, count, io.state_size, moments(place, 0) + tile,
+    model.sum_moments(weighed, own, states, count, io.state_size, moments(place, 0) + tile,
                       io.num_tiles);
   }
 

@@ -57,23 +57,24 @@ struct Step {
     const int first = tile * kTile, count = io.tile_size(tile);
     const Weights weights = work.weights(io, place);
     alignas(64) Real log_weights[kTile];
-    cpu::load_log_weights<CompiledArch>(io, item, tile, log_weights);
+    const Real* latest = cpu::find_log_weights<CompiledArch>(io, item, tile, log_weights);
     if (io.out_particles) {
       if (io.log_likelihood)
         weights.sums[io.num_tiles + tile] =
-            cpu::weigh_tile<CompiledArch>(log_weights, count, nullptr).sum;
+            cpu::weigh_tile<CompiledArch>(latest, count, nullptr).sum;
       model.advance(params, scratch(place),
                     {io.predicts(io.stream(item)), io.stream(item), first, count, io.state_size,
-                     given(io.particles, item, first), given(io.normals, item, first),
+                     given(io.particles, item, first), given(io.normals, item, first), latest,
                      work.states_at(place) + int64_t{first} * work.state_pitch, log_weights});
+      latest = log_weights;
     }
     if (io.resample) {
       weights.sums[tile] =
-          cpu::weigh_tile<CompiledArch>(log_weights, count, weights.cumulative + first).sum;
+          cpu::weigh_tile<CompiledArch>(latest, count, weights.cumulative + first).sum;
       return;
     }
     write_states(place, item, first, count, nullptr);
-    std::copy_n(log_weights, count, io.out_log_weights + int64_t{item} * io.num_particles + first);
+    std::copy_n(latest, count, io.out_log_weights + int64_t{item} * io.num_particles + first);
   }
 
   void conclude(uint32_t place, uint32_t item) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "scifuse/smc/cpu/functions.h"
+#include "scifuse/smc/cpu/weigh.h"
 #include "smc/call.h"
 
 namespace scifuse::smc::cpu {
@@ -10,7 +11,7 @@ template <class Real>
 struct TileCode : Functions<Real> {
   // Rows::copy, and sum_moments of weigh.h.
   void (*copy)(const Rows<Real>&, int first, int count, Real* to, int64_t size);
-  void (*sum_moments)(const TileScale<Real>&, const Real* log_weights, const Real* states,
+  void (*sum_moments)(const WeighedTile<Real>&, const Real* log_weights, const Real* states,
                       int count, int size, TileMoments*, int64_t pitch);
 };
 

@@ -12,6 +12,16 @@ namespace scifuse::smc::cpu {
 
 using TileAncestors = int32_t[kTile + kPadding];
 
+// The sum must be too large to have a fraction.
+template <class Wide>
+SCIFUSE_INLINE Wide add_ceiling(const Wide& x, const Wide& whole) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(Wide) == 64)
+    return _mm512_add_round_pd(x, whole, _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC);
+#endif
+  return xsimd::ceil(x) + whole;
+}
+
 // The particles [begin, end) of one tile mark their slots, as far as they lie in [low, high].
 // marks[0] stands for slot `base`. Returns the slot after the last one's.
 template <class Arch>
@@ -25,10 +35,10 @@ int mark_offspring(int32_t* marks, int base, int low, int high, const TileSlots&
   const Wide to_marks(0x1.8p52 - base), lowest(low), highest(high);
   alignas(64) uint64_t edge[kTile];
   const int aligned = begin & -int{Wide::size};
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int64_t k = aligned; k < end; k += Wide::size) {
-    const Wide slot = xsimd::ceil(slots.position(Wide::load_unaligned(cumulative + k)));
-    const Wide placed = xsimd::min(xsimd::max(slot, lowest), highest) + to_marks;
+    const Wide position = slots.position(Wide::load_unaligned(cumulative + k));
+    const Wide placed = add_ceiling(xsimd::min(xsimd::max(position, lowest), highest), to_marks);
     xsimd::bitwise_cast<uint64_t>(placed).store_aligned(edge + (k - aligned));
   }
   // A particle with no offspring is overwritten by the next, which starts at the same slot.
@@ -42,12 +52,10 @@ template <class Arch>
 void fill_gaps(int32_t* marks, int count) {
   using Index = xsimd::batch<int32_t, Arch>;
   const auto maximum = [](const Index& a, const Index& b) { return xsimd::max(a, b); };
-  Index carry(0);
-  for (int k = 0; k < count; k += Index::size) {
-    const Index scanned = scan_lanes(Index::load_unaligned(marks + k), maximum);
-    maximum(scanned, carry).store_unaligned(marks + k);
-    carry = maximum(carry, splat_last(scanned));
-  }
+  RunningScan<Index> scan;
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < count; k += Index::size)
+    scan.next(Index::load_unaligned(marks + k), maximum).store_unaligned(marks + k);
 }
 
 template <class Arch>

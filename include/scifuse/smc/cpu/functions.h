@@ -18,9 +18,7 @@ inline constexpr Functions<Real> kFunctions{
     [](const void* params, const BatchShape& batch, const Occasion& occasion, Real* scratch) {
       prepare_all<M, SoloTeam>(*static_cast<const Params*>(params), batch, occasion, scratch);
     },
-    [](const void* params, const Real* scratch, const TileTask<Real>& task) {
-      advance_tile<Arch>(M(*static_cast<const Params*>(params), scratch), task);
-    },
+    advance_tile<Arch, M>,
     [](const void* params, const Real* scratch) {
       return M(*static_cast<const Params*>(params), scratch).constant();
     },

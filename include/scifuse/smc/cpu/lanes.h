@@ -1,6 +1,8 @@
 // Moves particles between rows in memory and the lanes of SIMD batches, and scans a batch.
 #pragma once
 
+#include <variant>
+
 #include "scifuse/smc/cpu/simd.h"
 
 namespace scifuse::smc::cpu {
@@ -35,7 +37,6 @@ constexpr int even_lanes(int k, int) { return 2 * k; }
 constexpr int odd_lanes(int k, int) { return 2 * k + 1; }
 constexpr int low_halves(int k, int size) { return k / 2 + k % 2 * size; }
 constexpr int high_halves(int k, int size) { return (size + k) / 2 + k % 2 * size; }
-constexpr int last_lane(int, int size) { return size - 1; }
 template <int Step>
 constexpr int moved_up(int k, int size) {
   return size + k - Step;
@@ -144,23 +145,39 @@ SCIFUSE_INLINE void store_rows(typename V::value_type* rows, V (&component)[Widt
     store_blocks<T::kLanes>(rows + T::offset(k), Width * T::kLanes, component[k]);
 }
 
-// Inclusive. Zero must be neutral for `combine`.
-template <int Step = 1, class V, class Combine>
-SCIFUSE_INLINE V scan_lanes(const V& x, Combine combine) {
-  if constexpr (Step < kBlock<V>) {
-    return scan_lanes<2 * Step>(combine(x, permute<in_blocks<moved_up<Step>, kBlock<V>>>(V(0), x)),
-                                combine);
-  } else if constexpr (Step < V::size) {
-    const V ends = permute<in_blocks<last_lane, kBlock<V>>>(x, x);
-    return combine(x, permute<moved_up<Step>>(V(0), ends));
-  } else {
-    return x;
+// An inclusive scan of batches that come in order. It doubles a sliding window until that is a
+// batch wide, so that lanes never wait for the last of the batch before. A lane that it is given
+// already combines `Window` elements. Zero must be neutral for `combine`.
+template <class V, int Window = 1>
+class RunningScan {
+ public:
+  template <class Combine>
+  SCIFUSE_INLINE V next(const V& x, Combine combine) {
+    if constexpr (Window == V::size) {
+      return before_ = combine(before_, x);
+    } else {
+      const V wider = combine(x, permute<moved_up<Window>>(before_, x));
+      before_ = x;
+      return rest_.next(wider, combine);
+    }
   }
-}
 
-template <class V>
-SCIFUSE_INLINE V splat_last(const V& x) {
-  return permute<last_lane>(x, x);
+ private:
+  V before_ = V(0);
+  std::conditional_t<Window == V::size, std::monostate, RunningScan<V, 2 * Window>> rest_;
+};
+
+// A batch of doubles, from as many floats or doubles.
+template <class Wide, class Real>
+SCIFUSE_INLINE Wide load_widened(const Real* from) {
+#ifdef __AVX__
+  if constexpr (sizeof(Real) == 4 && sizeof(Wide) == 64) {
+    return _mm512_cvtps_pd(_mm256_loadu_ps(from));
+  } else if constexpr (sizeof(Real) == 4 && sizeof(Wide) == 32) {
+    return _mm256_cvtps_pd(_mm_loadu_ps(from));
+  }
+#endif
+  return Wide::load_unaligned(from);
 }
 
 }  // namespace scifuse::smc::cpu

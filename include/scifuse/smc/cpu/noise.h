@@ -1,39 +1,48 @@
 // A tile's normals, drawn or given.
 #pragma once
 
-#include "scifuse/smc/cpu/lanes.h"
+#include "scifuse/smc/cpu/rows.h"
 
 namespace scifuse::smc::cpu {
 
 // Draws for a run of batches at once, in three short loops. As one chain with the model, each batch
-// would be too long for the processor to overlap with the next.
-template <class V, int Batches>
+// would be too long for the processor to overlap with the next. `Ahead` is for a model
+// that takes one normal for each component; any other's are drawn when it first asks for them.
+template <class V, int Batches, bool Ahead>
 class DrawnNoise {
   using W = WordBatch<typename V::value_type, typename V::arch_type>;
 
  public:
-  SCIFUSE_INLINE DrawnNoise(const Stream& stream, int first_particle, int count)
-      : stream_(stream), philox_(stream), first_particle_(first_particle), count_(count) {}
+  SCIFUSE_INLINE DrawnNoise(const Stream& stream, int first_particle, int count, int components)
+      : stream_(stream),
+        philox_(stream),
+        first_particle_(first_particle),
+        count_(count),
+        components_(components) {}
 
-  // To the next `Batches`, which come in order.
-  SCIFUSE_INLINE void move_to(int particle) {
-    batch_ = static_cast<unsigned>(particle) / V::size % kBatches;
-    if (batch_ > 0) return;
+  SCIFUSE_INLINE void begin_run(int particle) {
+    if (particle % (kBatches * V::size) > 0) return;
     first_ = particle;
     drawn_ = 0;
+    for (int group = 0; Ahead && 4 * group < components_; ++group) draw<4>(group);
+  }
+
+  // To the next `Batches`.
+  SCIFUSE_INLINE void move_to(int particle) {
+    batch_ = static_cast<unsigned>(particle) / V::size % kBatches;
   }
 
   template <int N>
   SCIFUSE_INLINE void normals(int group, Abreast<V, Batches> (&z)[N]) const {
-    const int place = place_of(group);
-    if (place >= 0 && (drawn_ >> place & 1) == 0) draw<N>(group);
+    const int place = Ahead ? group : place_of(group);
+    if (!Ahead && place >= 0 && (drawn_ >> place & 1) == 0) draw<N>(group);
     // They lie among the same 32 particles, and so take the same elements.
     const unsigned own = batch_ * V::size;
     SCIFUSE_UNROLL
     for (int n = 0; n < Batches; ++n) {
       V alone[N];
       const V* found = alone;
-      if (place < 0) {
+      if (!Ahead && place < 0) {
         draw_alone(group, particle(n), alone);
       } else {
         found = kept_[place][(own / Sharing<N>::kSpan * 32 + own % 32) / V::size + n] +
@@ -50,7 +59,7 @@ class DrawnNoise {
  private:
   static constexpr int kBatches = 512 / sizeof(V) * 2, kGroups = 8;
   // More batches overlap more of Philox's chains, until they no longer fit the registers.
-  static constexpr int kTogether = 2;
+  static constexpr int kTogether = 2, kRotated = sizeof(V) == 64 ? 2 : 1;
 
   static_assert(kBatches * V::size % Sharing<1>::kSpan == 0 && Batches * V::size <= 32);
 
@@ -62,6 +71,25 @@ class DrawnNoise {
 
   SCIFUSE_INLINE int particle(int n) const {
     return first_particle_ + first_ + (batch_ + n) * V::size;
+  }
+
+  // One element of both pairs of each of N batches.
+  template <int N>
+  static SCIFUSE_INLINE Pack<V, 2 * N> load_pairs(const V (*from)[4], int element) {
+    return Pack<V, 2 * N>::from([&](int n) { return from[n / 2][n % 2 * 2 + element]; });
+  }
+
+  template <int N>
+  static SCIFUSE_INLINE void store_pairs(V (*to)[4], int element, const Pack<V, N>& x) {
+    SCIFUSE_UNROLL
+    for (int n = 0; n < N; ++n) to[n / 2][n % 2 * 2 + element] = x.lane[n];
+  }
+
+  template <int Pair, int N>
+  static SCIFUSE_INLINE Pack<V, N> root_of(Pack<V, N> x) {
+    SCIFUSE_UNROLL
+    for (int n = Pair; n < N; n += 2) x.lane[n] = Math<V>::sqrt(x.lane[n]);
+    return x;
   }
 
   // For the leaders of Sharing<N>.
@@ -80,18 +108,15 @@ class DrawnNoise {
       }
       draw_wholes(philox_, particle, group, kept + b);
     }
-    // The root is slow, but runs beside the sine and cosine.
-    for (int b = 0; b < batches; ++b) {
-      kept[b][0] = squared_radius(kept[b][0]);
-      kept[b][2] = squared_radius(kept[b][2]);
-    }
-    for (int b = 0; b < batches; ++b) {
-      SCIFUSE_UNROLL
-      for (int e = 0; e < 4; e += 2) {
-        V radius = Math<V>::sqrt(kept[b][e]);
-        rotate(radius, kept[b][e + 1]);
-        kept[b][e] = radius;
-      }
+    // The roots are slow, so half of them run beside the logarithms and half beside the sines.
+    for (int64_t b = 0; b < batches; b += kTogether)
+      store_pairs(kept + b, 0, root_of<0>(squared_radius(load_pairs<kTogether>(kept + b, 0))));
+    for (int64_t b = 0; b < batches; b += kRotated) {
+      auto radius = root_of<1>(load_pairs<kRotated>(kept + b, 0)),
+           angle = load_pairs<kRotated>(kept + b, 1);
+      rotate(radius, angle);
+      store_pairs(kept + b, 0, radius);
+      store_pairs(kept + b, 1, angle);
     }
     drawn_ |= 1U << place_of(group);
   }
@@ -104,22 +129,30 @@ class DrawnNoise {
 
   Stream stream_;
   Philox<W> philox_;
-  int first_particle_, count_;
+  int first_particle_, count_, components_;
   int first_ = 0;
   unsigned batch_ = 0;
   mutable unsigned drawn_ = 0;  // a bit for each group
   mutable V kept_[kGroups + 2][kBatches][4];
 };
 
-template <class V, int Capacity>
-struct GivenNoise {
-  RegisterState<V, Capacity> state;
+template <class Reader>
+class GivenNoise {
+ public:
+  SCIFUSE_INLINE explicit GivenNoise(Reader& reader) : reader_(reader) {}
 
-  SCIFUSE_INLINE void normals(int group, V (&z)[4]) const {
-    constexpr int kGroup = smaller(4, Capacity);
+  SCIFUSE_INLINE void begin_run(int particle) { reader_.begin_run(particle); }
+  SCIFUSE_INLINE void move_to(int particle) { reader_.read(particle, state_); }
+
+  SCIFUSE_INLINE void normals(int group, typename Reader::State::Number (&z)[4]) const {
+    constexpr int kGroup = smaller(4, Reader::kCapacity);
     SCIFUSE_UNROLL
-    for (int k = 0; k < kGroup; ++k) z[k] = state[4 * group + k];
+    for (int k = 0; k < kGroup; ++k) z[k] = state_[4 * group + k];
   }
+
+ private:
+  Reader& reader_;
+  typename Reader::State state_;
 };
 
 }  // namespace scifuse::smc::cpu

@@ -9,6 +9,17 @@
 
 namespace scifuse::smc::cpu {
 
+template <int Width, class Real>
+SCIFUSE_INLINE void copy_row(Real* to, const Real* from) {
+  if constexpr (Width * sizeof(Real) == 16) {
+    // GCC's memcpy would move it as two integers.
+    using Row [[gnu::vector_size(16), gnu::aligned(sizeof(Real))]] = Real;
+    *reinterpret_cast<Row*>(to) = *reinterpret_cast<const Row*>(from);
+  } else {
+    std::memcpy(to, from, Width * sizeof(Real));
+  }
+}
+
 // Row k is row index[k] of the array or, with no index, row k.
 template <class Real>
 struct Rows {
@@ -30,9 +41,8 @@ struct Rows {
     if (stride == 1 && width == Width && size == Width && row_stride == Width && index) {
       const int32_t* const sources = index + first;
 #pragma GCC unroll 8
-      for (int64_t k = 0; k < count; ++k) {
-        std::memcpy(to + k * Width, rows.data + int64_t{sources[k]} * Width, Width * sizeof(Real));
-      }
+      for (int64_t k = 0; k < count; ++k)
+        copy_row<Width>(to + k * Width, rows.data + int64_t{sources[k]} * Width);
       return;
     }
     int k = 0;
@@ -48,6 +58,10 @@ struct Rows {
   }
 };
 
+// Particles that are made ready together: enough that a row's store has retired before it is
+// loaded, and few enough to stay in L1.
+inline constexpr int kRun = 128;
+
 // Hands out a tile's rows as SIMD batches, in order. Rows that are not dense pass through a buffer.
 template <class V, int Width, int Batches>
 class BatchReader {
@@ -60,14 +74,20 @@ class BatchReader {
       : rows_(rows),
         count_(count),
         in_place_(!rows.index && rows.stride == 1 && rows.width == Width && rows.row_stride == Width
-                      ? count & -kBuffered
+                      ? count & -kRun
                       : 0) {}
 
-  // Lanes past the end are zero.
-  SCIFUSE_INLINE void read(int k, State& state) {
+  SCIFUSE_INLINE void begin_run(int first) {
     if constexpr (Width > 0) {
-      if (k >= in_place_ && k % kBuffered == 0) refill(k);
-      const Real* rows = k < in_place_ ? rows_.data + k * Width : buffer_ + k % kBuffered * Width;
+      if (first >= in_place_) refill(first);
+      run_ = first < in_place_ ? rows_.data + first * Width : buffer_;
+    }
+  }
+
+  // Lanes past the end are zero.
+  SCIFUSE_INLINE void read(int k, State& state) const {
+    if constexpr (Width > 0) {
+      const Real* rows = run_ + k % unsigned{kRun} * Width;
       SCIFUSE_UNROLL
       for (int n = 0; n < Batches; ++n) {
         V own[Width];
@@ -87,15 +107,12 @@ class BatchReader {
   }
 
  private:
-  // Enough that a row's store has retired before it is loaded, and few enough to stay in L1.
-  static constexpr int kBuffered = 128;
-
   SCIFUSE_COLD void refill(int k) {
-    const int count = smaller(kBuffered, count_ - k);
+    const int count = smaller(kRun, count_ - k);
     rows_.template copy<Width>(k, count, buffer_, Width);
-    if (rows_.index && k + kBuffered < count_) {
+    if (rows_.index && k + kRun < count_) {
       // Ancestors mostly rise, so the next ones lie here.
-      prefetch(rows_[k + kBuffered], kBuffered * Width * sizeof(Real));
+      prefetch(rows_[k + kRun], kRun * Width * sizeof(Real));
     }
     std::fill(buffer_ + count * Width, buffer_ + round_up(count, Batches * int{V::size}) * Width,
               Real(0));
@@ -104,7 +121,8 @@ class BatchReader {
   Rows<Real> rows_;
   int count_;
   int in_place_;
-  alignas(64) Real buffer_[larger(Width, 1) * kBuffered];
+  const Real* run_ = nullptr;
+  alignas(64) Real buffer_[larger(Width, 1) * kRun];
 };
 
 // Writes a row for every lane of batch `n`.

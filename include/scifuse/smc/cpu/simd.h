@@ -3,33 +3,59 @@
 
 #include <array>
 #include <bit>
+#include <concepts>
+#include <functional>
 #include <xsimd/xsimd.hpp>
 
 #include "scifuse/smc/random.h"
 
 namespace scifuse::smc {
 
+namespace cpu {
+
+// Applies `f` to each batch of a number, which is one batch or a Pack of them.
+template <class F, class... V>
+SCIFUSE_INLINE auto each(F f, const V&... x) {
+  return f(x...);
+}
+
+template <class F, int N, class... V>
+SCIFUSE_INLINE auto each(F f, const Pack<V, N>&... x) {
+  Pack<decltype(f(x.lane[0]...)), N> result;
+  SCIFUSE_UNROLL
+  for (int n = 0; n < N; ++n) result.lane[n] = f(x.lane[n]...);
+  return result;
+}
+
 // xsimd's functions spend most of their time on special cases that seldom or never arise here, so
 // some have polynomials of their own, fitted on the reduced range. Largest errors: exp2 and exp
 // 2 ULP; abs_log2 and log 3 ULP; sine and cosine 2.5e-7 in float32 and 1e-15 in float64, absolute.
-template <class T, class Arch>
-struct Math<xsimd::batch<T, Arch>> {
-  using V = xsimd::batch<T, Arch>;
-  using Real = T;
-  using Bits = xsimd::batch<xsimd::as_integer_t<T>, Arch>;
+//
+// A Pack's batches take each operation in turn. One batch after another would fill the processor's
+// queues with a single chain.
+template <class V>
+struct BatchMath {
+  using Batch = typename Unpacked<V>::V;
+  using Real = typename Batch::value_type;
 
-  static SCIFUSE_INLINE V splat(T x) { return V(x); }
-  static SCIFUSE_INLINE V mul_add(const V& a, const V& b, const V& c) {
-    return xsimd::fma(a, b, c);
+  static SCIFUSE_INLINE V splat(Real x) {
+    return each([=](const Batch&) { return Batch(x); }, V{});
   }
-  static SCIFUSE_INLINE V abs(const V& x) { return xsimd::abs(x); }
-  static SCIFUSE_INLINE V sqrt(const V& x) { return xsimd::sqrt(x); }
+  static SCIFUSE_INLINE V mul_add(const V& a, const V& b, const V& c) {
+    return each([](const auto&... x) { return xsimd::fma(x...); }, a, b, c);
+  }
+  static SCIFUSE_INLINE V abs(const V& x) {
+    return each([](const Batch& y) { return xsimd::abs(y); }, x);
+  }
+  static SCIFUSE_INLINE V sqrt(const V& x) {
+    return each([](const Batch& y) { return xsimd::sqrt(y); }, x);
+  }
 
   // For x <= 1. It goes no lower than 2^-100.
   static SCIFUSE_INLINE V exp2(const V& x) {
-    const V clamped = xsimd::max(x, V(-100));
-    const V shifted = clamped + V(kRounder);
-    return scaled_power(clamped - (shifted - V(kRounder)), shifted);
+    const V clamped = each([](const Batch& y) { return xsimd::max(y, Batch(-100)); }, x);
+    const V shifted = clamped + splat(kRounder);
+    return scaled_power(clamped - (shifted - splat(kRounder)), shifted);
   }
 
   // For a result that is a normal number.
@@ -37,20 +63,21 @@ struct Math<xsimd::batch<T, Arch>> {
     // The first part of log 2 has so few bits that its products are exact.
     constexpr double kHigh = kSingle ? 0x1.62ep-1 : 0x1.62e42feep-1,
                      kLow = kSingle ? 3.194618494530942e-05 : 1.9082149292705877e-10;
-    const V shifted = mul_add(x, V(kLog2E), V(kRounder)), whole = shifted - V(kRounder);
-    return scaled_power(mul_add(whole, V(-kLow), mul_add(whole, V(-kHigh), x)) * V(kLog2E),
-                        shifted);
+    const V shifted = mul_add(x, splat(kLog2E), splat(kRounder)), whole = shifted - splat(kRounder);
+    return scaled_power(
+        mul_add(whole, splat(-kLow), mul_add(whole, splat(-kHigh), x)) * splat(kLog2E), shifted);
   }
 
   // These two are for normal, positive numbers.
-  static SCIFUSE_INLINE V abs_log2(const V& x) { return xsimd::abs(logarithm<true>(x)); }
+  static SCIFUSE_INLINE V abs_log2(const V& x) { return abs(logarithm<true>(x)); }
   static SCIFUSE_INLINE V log(const V& x) { return logarithm<false>(x); }
 
-  static SCIFUSE_INLINE void sincos_turns(const V& x, T unit, V& sin, V& cos) {
+  static SCIFUSE_INLINE void sincos_turns(const V& x, Real unit, V& sin, V& cos) {
     // Each half turn flips both signs.
-    const V shifted = mul_add(x, V(unit), V(kRounder / 2));
-    const V sign = number(bits(shifted) << (8 * sizeof(T) - 1));
-    const V rest = mul_add(x, V(unit), V(kRounder / 2) - shifted), square = rest * rest;
+    const V shifted = mul_add(x, splat(unit), splat(kRounder / 2));
+    const V sign =
+        each([](const Batch& y) { return number(bits(y) << (8 * sizeof(T) - 1)); }, shifted);
+    const V rest = mul_add(x, splat(unit), splat(kRounder / 2) - shifted), square = rest * rest;
     if constexpr (kSingle) {
       sin = polynomial(square, 6.283185F, -41.341656F, 81.601006F, -76.54978F, 39.536705F);
       cos = polynomial(square, 1.0F, -19.739182F, 64.93522F, -85.254005F, 56.340637F);
@@ -62,11 +89,15 @@ struct Math<xsimd::batch<T, Arch>> {
                        60.24464134967237, -26.4262553864964, 7.903488624557531, -1.7134856385866277,
                        0.2730491551892733);
     }
-    sin = (rest * sin) ^ sign;
-    cos = cos ^ sign;
+    sin = each(std::bit_xor<>(), rest * sin, sign);
+    cos = each(std::bit_xor<>(), cos, sign);
   }
 
  private:
+  using T = Real;
+  using Arch = typename Batch::arch_type;
+  using Bits = xsimd::batch<xsimd::as_unsigned_integer_t<T>, Arch>;
+
   static constexpr bool kSingle = sizeof(T) == 4;
   static constexpr int kFractionBits = kSingle ? 23 : 52;
   // Adding it leaves the nearest whole number in the low bits.
@@ -84,59 +115,68 @@ struct Math<xsimd::batch<T, Arch>> {
                          1.525273382983612e-05, 1.321544258792169e-06, 1.0178062445845774e-07,
                          7.072585949269223e-09, 4.4549605981865186e-10);
     }
-    return number(bits(power) + (bits(shifted) << kFractionBits));
+    return each(
+        [](const Batch& a, const Batch& b) { return number(bits(a) + (bits(b) << kFractionBits)); },
+        power, shifted);
   }
 
   // x is a power of two times a number between the roots of a half and of two.
-  template <bool Binary>
-  static SCIFUSE_INLINE V logarithm(const V& x) {
+  static SCIFUSE_INLINE Bits power_bits(const Batch& x) {
+    return bits(x) - bits(Batch(0.7071067811865476));
+  }
+
+  static SCIFUSE_INLINE Batch nearest_exponent(const Batch& x) {
     if constexpr (kSingle) {
-      constexpr int32_t kRootHalf = 0x3f3504f3;
-      const Bits exponent = (bits(x) - Bits(kRootHalf)) >> 23;
-      const V excess = number(bits(x) - (exponent << 23)) - V(1);
-      const V ratio = polynomial(excess, 1.442695F, -0.7213472F, 0.48091027F, -0.36071625F,
-                                 0.28793907F, -0.2386758F, 0.21521251F, -0.20893306F, 0.12926264F);
-      const V binary = mul_add(excess, ratio, xsimd::to_float(exponent));
-      return Binary ? binary : binary * V(kLn2);
+      return xsimd::to_float(xsimd::bitwise_cast<int32_t>(power_bits(x)) >> kFractionBits);
     } else {
       // AVX2 can neither shift a signed 64-bit number nor convert one.
-      using Unsigned = xsimd::batch<uint64_t, Arch>;
-      constexpr uint64_t kRootHalf = 0x3fe6a09e667f3bcd, kOne = 0x3ff0000000000000;
-      const Unsigned given = xsimd::bitwise_cast<uint64_t>(x),
-                     biased = (given + Unsigned(kOne - kRootHalf)) >> 52;
-      const V exponent = xsimd::bitwise_cast<T>(biased | xsimd::bitwise_cast<uint64_t>(V(0x1p52))) -
-                         V(0x1p52 + 1023);
-      const V excess = xsimd::bitwise_cast<T>(given + Unsigned(kOne) - (biased << 52)) - V(1);
-      const V ratio = excess / (excess + V(2)), square = ratio * ratio;
+      const Bits biased = (power_bits(x) + bits(Batch(1))) >> kFractionBits;
+      return number(biased | bits(Batch(0x1p52))) - Batch(0x1p52 + 1023);
+    }
+  }
+
+  static SCIFUSE_INLINE Batch nearest_fraction(const Batch& x) {
+    return number(bits(x) - (power_bits(x) & Bits(~typename Bits::value_type{} << kFractionBits)));
+  }
+
+  template <bool Binary>
+  static SCIFUSE_INLINE V logarithm(const V& x) {
+    const V exponent = each([](const Batch& y) { return nearest_exponent(y); }, x),
+            excess = each([](const Batch& y) { return nearest_fraction(y); }, x) - splat(1);
+    if constexpr (kSingle) {
+      const V ratio = polynomial(excess, 1.442695F, -0.7213472F, 0.48091027F, -0.36071625F,
+                                 0.28793907F, -0.2386758F, 0.21521251F, -0.20893306F, 0.12926264F);
+      const V binary = mul_add(excess, ratio, exponent);
+      return Binary ? binary : binary * splat(kLn2);
+    } else {
+      const V ratio = each(std::divides<>(), excess, excess + splat(2)), square = ratio * ratio;
       const V series =
           square * polynomial(square, 0.666666666666667, 0.39999999999899505, 0.28571428625975487,
                               0.2222221113479508, 0.18182889125261723, 0.15331721600556042,
                               0.14616449685043406);
       const V natural = mul_add(ratio, series - excess, excess);
-      return Binary ? mul_add(natural, V(kLog2E), exponent) : mul_add(exponent, V(kLn2), natural);
+      return Binary ? mul_add(natural, splat(kLog2E), exponent)
+                    : mul_add(exponent, splat(kLn2), natural);
     }
   }
 
-  static SCIFUSE_INLINE Bits bits(const V& x) {
+  static SCIFUSE_INLINE Bits bits(const Batch& x) {
     return xsimd::bitwise_cast<typename Bits::value_type>(x);
   }
-  static SCIFUSE_INLINE V number(const Bits& x) { return xsimd::bitwise_cast<T>(x); }
+  static SCIFUSE_INLINE Batch number(const Bits& x) { return xsimd::bitwise_cast<T>(x); }
 
-  // In pairs of terms, by Horner's rule in the square, which halves the chain that the processor
-  // must overlap with the next batch's.
+  // Horner's rule takes the fewest operations. A lone batch goes in pairs of terms, by that rule in
+  // the square, which halves the chain that the processor must overlap with the next batch's.
   template <class... Higher>
   static SCIFUSE_INLINE V polynomial(const V& x, T constant, T linear, Higher... higher) {
-    const V pair = mul_add(V(linear), x, V(constant));
-    if constexpr (sizeof...(Higher) == 0) {
-      return pair;
+    if constexpr (sizeof...(Higher) == 0 || !std::same_as<V, Batch>) {
+      return mul_add(polynomial(x, linear, higher...), x, splat(constant));
     } else {
-      return mul_add(polynomial(x, higher...), x * x, pair);
+      return mul_add(polynomial(x, higher...), x * x, polynomial(x, constant, linear));
     }
   }
-  static SCIFUSE_INLINE V polynomial(const V&, T constant) { return V(constant); }
+  static SCIFUSE_INLINE V polynomial(const V&, T constant) { return splat(constant); }
 };
-
-namespace cpu {
 
 // xsimd has no 32 x 32 -> 64 bit product.
 template <class Arch>
@@ -168,7 +208,10 @@ SCIFUSE_INLINE xsimd::batch<T, Arch> permute(const xsimd::batch<T, Arch>& a,
   }(std::make_index_sequence<xsimd::batch<T, Arch>::size>{});
 }
 
-constexpr int alternating(int k, int size) { return k + k % 2 * size; }
+template <int Word>
+constexpr int word_of_pairs(int k, int size) {
+  return k / 2 * 2 + Word + k % 2 * size;
+}
 constexpr int middles_exchanged(int k, int) { return k / 4 * 4 + k % 2 * 2 + k % 4 / 2; }
 constexpr int odd_words(int k, int size) { return k / 4 * 4 + k % 2 * 2 + 1 + k % 4 / 2 * size; }
 
@@ -189,9 +232,16 @@ SCIFUSE_INLINE W counting_from(uint32_t first) {
 
 }  // namespace cpu
 
+template <class T, class Arch>
+struct Math<xsimd::batch<T, Arch>> : cpu::BatchMath<xsimd::batch<T, Arch>> {};
+
+template <class T, class Arch, int N>
+struct Math<Pack<xsimd::batch<T, Arch>, N>> : cpu::BatchMath<Pack<xsimd::batch<T, Arch>, N>> {};
+
 template <class Arch>
 struct Words<xsimd::batch<uint32_t, Arch>> {
   using W = xsimd::batch<uint32_t, Arch>;
+  static constexpr bool kShufflesFreely = sizeof(W) == 64;
 
   static SCIFUSE_INLINE W splat(uint32_t x) { return W(x); }
 
@@ -202,13 +252,18 @@ struct Words<xsimd::batch<uint32_t, Arch>> {
                odd = cpu::multiply_low_words(pairs >> 32, Wide(b));
     const auto words = [](const Wide& x) { return xsimd::bitwise_cast<uint32_t>(x); };
     const auto singles = [](const Wide& x) { return xsimd::bitwise_cast<float>(x); };
-    high = xsimd::bitwise_cast<uint32_t>(cpu::permute<cpu::odd_words>(singles(even), singles(odd)));
-    // SSE2 has no such product.
-    low = sizeof(W) > 16 ? a * W(b) : cpu::permute<cpu::alternating>(words(even), words(odd << 32));
+    if constexpr (kShufflesFreely) {
+      high = cpu::permute<cpu::word_of_pairs<1>>(words(even), words(odd));
+    } else {
+      high =
+          xsimd::bitwise_cast<uint32_t>(cpu::permute<cpu::odd_words>(singles(even), singles(odd)));
+    }
+    // Only AVX2's product is quicker than shuffling.
+    low = sizeof(W) == 32 ? a * W(b) : cpu::permute<cpu::word_of_pairs<0>>(words(even), words(odd));
   }
 
   static SCIFUSE_INLINE W exchange(const W& a) {
-    return cpu::permute<cpu::middles_exchanged>(a, a);
+    return kShufflesFreely ? a : cpu::permute<cpu::middles_exchanged>(a, a);
   }
 
   static SCIFUSE_INLINE xsimd::batch<float, Arch> whole(const W& word) {

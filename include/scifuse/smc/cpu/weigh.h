@@ -9,26 +9,34 @@
 
 namespace scifuse::smc::cpu {
 
+// Returns them where they are given if they need no padding, and otherwise in `to`.
 template <class Arch, class Real>
-void load_log_weights(const Io<Real>& io, uint32_t item, int tile, Real* to) {
+const Real* find_log_weights(const Io<Real>& io, uint32_t item, int tile, Real* to) {
   const int count = io.tile_size(tile);
   const int64_t stride = io.log_weights.stride[0];
   if (io.log_weights.data) {
     const Real* from =
         io.log_weights.template at<Real>(io.batch, item) + int64_t{tile} * kTile * stride;
+    if (stride == 1 && count % kPadding == 0) return from;
     if (stride == 1) std::copy_n(from, count, to);
     for (int k = 0; k < count && stride != 1; ++k) to[k] = from[k * stride];
   } else {
     std::fill_n(to, count, io.equal_log_weight);
   }
   std::fill(to + count, to + round_up(count, kPadding), -infinity<Real>());
+  return to;
 }
 
 template <class Real>
 struct WeighedTile {
-  TileScale<Real> scale;
+  Real peak;  // the largest log-weight
   WeightSum sum;
   WeightSum squares;
+  alignas(64) Real padded[kPadding + kTile];
+
+  // The quantised weights, which follow a zero.
+  SCIFUSE_INLINE Real* wholes() { return padded + kPadding; }
+  SCIFUSE_INLINE const Real* wholes() const { return padded + kPadding; }
 };
 
 // Writes the cumulative weights, if asked.
@@ -36,57 +44,68 @@ template <class Arch, class Real>
 WeighedTile<Real> weigh_tile(const Real* log_weights, int count, double* cumulative) {
   using V = xsimd::batch<Real, Arch>;
   using Wide = xsimd::batch<double, Arch>;
-  V peak(-infinity<Real>());
+  constexpr int kBatches = smaller<int>(4, kPadding / V::size), kLanes = kBatches * V::size;
+  using Batches = Pack<V, kBatches>;
+  const auto batches_at = [&](int64_t k) __attribute__((always_inline)) {
+    return Batches::from([&](int n) { return V::load_unaligned(log_weights + k + n * V::size); });
+  };
+  Batches peaks = Math<Batches>::splat(-infinity<Real>());
   typename V::batch_bool_type invalid(false);
-  for (int k = 0; k < count; k += V::size) {
-    const V x = V::load_unaligned(log_weights + k);
-    peak = xsimd::max(peak, x);
-    invalid = invalid | xsimd::isnan(x);
+  for (int64_t k = 0; k < count; k += kLanes) {
+    const Batches x = batches_at(k);
+    SCIFUSE_UNROLL
+    for (int n = 0; n < kBatches; ++n) {
+      peaks.lane[n] = xsimd::max(peaks.lane[n], x.lane[n]);
+      invalid = invalid | xsimd::isnan(x.lane[n]);
+    }
   }
+  V peak = peaks.lane[0];
+  for (int n = 1; n < kBatches; ++n) peak = xsimd::max(peak, peaks.lane[n]);
   const TileScale<Real> scale(xsimd::any(invalid) ? infinity<Real>() : xsimd::reduce_max(peak));
 
-  Wide total(0);
+  WeighedTile<Real> tile;
+  Real* const wholes = tile.wholes();
+  wholes[-1] = 0;
   V squares(0);
-  const auto add = [&](const Wide& weights, int k) __attribute__((always_inline)) {
-    if (!cumulative) {
-      total += weights;
-      return;
-    }
-    const Wide scanned = scan_lanes(weights, std::plus<>());
-    (total + scanned).store_unaligned(cumulative + k);
-    total += splat_last(scanned);
-  };
-  // As one chain with the sums, a batch would be too long to overlap with the next.
-  V wholes[kTile / V::size];
-  for (int k = 0; k < count; k += V::size)
-    wholes[k / V::size] = scale.quantise(scale.weight(V::load_unaligned(log_weights + k)));
-  for (int k = 0; k < count; k += V::size) {
-    const V whole = wholes[k / V::size];
-    // Squaring the whole numbers rather than the weights meets no subnormal, which would be slow.
-    squares = xsimd::fma(whole, whole, squares);
-    if constexpr (sizeof(Real) == 8) {
-      add(whole, k);
-    } else {
-      const auto halves = xsimd::widen(whole);
-      add(halves[0], k);
-      add(halves[1], k + Wide::size);
+  for (int64_t k = 0; k < count; k += kLanes) {
+    const Batches whole = scale.quantise(scale.weight(batches_at(k)));
+    SCIFUSE_UNROLL
+    for (int n = 0; n < kBatches; ++n) {
+      whole.lane[n].store_aligned(wholes + k + n * V::size);
+      // Squaring the whole numbers rather than the weights meets no subnormal, which would be slow.
+      squares = xsimd::fma(whole.lane[n], whole.lane[n], squares);
     }
   }
-  return {scale,
-          {scale.exponent, cumulative ? total.first() : xsimd::reduce_add(total)},
-          sum_of_squares(scale.exponent, xsimd::reduce_add(squares) / (kWeightUnit * kWeightUnit))};
+
+  Wide total(0);
+  RunningScan<Wide, 2> scan;
+  for (int64_t k = 0; k < count; k += 2 * Wide::size) {
+    const auto at = [&](int j) { return load_widened<Wide>(wholes + k + j); };
+    constexpr int kNext = Wide::size;
+    if (!cumulative) {
+      total += at(0) + at(kNext);
+      continue;
+    }
+    scan.next(at(-1) + at(0), std::plus<>()).store_unaligned(cumulative + k);
+    scan.next(at(kNext - 1) + at(kNext), std::plus<>()).store_unaligned(cumulative + k + kNext);
+  }
+  tile.peak = scale.peak;
+  tile.sum = {scale.exponent, cumulative ? cumulative[count - 1] : xsimd::reduce_add(total)};
+  tile.squares =
+      sum_of_squares(scale.exponent, xsimd::reduce_add(squares) / (kWeightUnit * kWeightUnit));
+  return tile;
 }
 
 // `states` has a row of `Width` (or of `size`, if that is 0) for each lane of whole batches.
 // Component d goes to moments[d * pitch].
 template <class Arch, int Width, class Real>
-void sum_moments(const TileScale<Real>& scale, const Real* log_weights, const Real* states,
+void sum_moments(const WeighedTile<Real>& tile, const Real* log_weights, const Real* states,
                  int count, int size, TileMoments* moments, int64_t pitch) {
   using V = xsimd::batch<Real, Arch>;
-  const Real* heaviest = std::find(log_weights, log_weights + count - 1, scale.peak);
+  const Real* heaviest = std::find(log_weights, log_weights + count - 1, tile.peak);
   const Real* centre = states + (heaviest - log_weights) * (Width > 0 ? Width : size);
   const auto weights_at = [&](int k) __attribute__((always_inline)) {
-    return scale.quantise(scale.weight(V::load_unaligned(log_weights + k))) * V(1 / kWeightUnit);
+    return V::load_aligned(tile.wholes() + k) * V(1 / kWeightUnit);
   };
   // A particle of no weight may hold anything.
   if constexpr (Width > 0) {
