@@ -81,9 +81,18 @@ int tiled_series_bytes(const Plan& plan, const Job& job) {
                 span_of<Real>(plan, job).bytes);
 }
 
-// On the CPU's resident path each thread has a workspace of one place, so they share no cache line.
+// On the CPU's resident path each thread has a workspace of its own, so they share no cache line.
 inline int64_t workspaces(const Plan& plan) {
   return !plan.device.is_cuda() && plan.path == Path::resident ? plan.filters_at_once : 1;
+}
+
+// Such a thread takes filters of few particles many at a time (cpu/packed.h).
+inline constexpr int kPackedFilters = 32, kPackedParticles = 16;
+
+inline bool is_packed(const Plan& plan) {
+  return !plan.device.is_cuda() && plan.path == Path::resident &&
+         plan.num_particles <= kPackedParticles &&
+         plan.batch.count() >= kPackedFilters * plan.filters_at_once;
 }
 
 template <class Real>
@@ -91,7 +100,7 @@ Workspace<Real> lay_out(Arena& arena, const Plan& plan, const Job& job) {
   const bool cuda = plan.device.is_cuda(), wide = plan.model_width == 0;
   Workspace<Real> work{};
   if (cuda && plan.path == Path::resident) return work;
-  const int64_t places = plan.filters_at_once / workspaces(plan),
+  const int64_t places = is_packed(plan) ? kPackedFilters : plan.filters_at_once / workspaces(plan),
                 tiles = ceil_div(plan.num_particles, kTile);
   if (wide || !cuda)
     work.scratch_pitch = round_up(job.model<Real>(plan.model_width).scratch_size, 32);

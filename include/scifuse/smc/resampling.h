@@ -186,6 +186,12 @@ struct Resampling {
     return slot + (slot + draw(batch, item, stream, slot) < position ? 1 : 0);
   }
 
+  // Kept as far below 1 as the positions are shrunk.
+  SCIFUSE_INLINE double bounded(double u) const {
+    const double limit = 1 - (scheme <= Scheme::stratified ? num_slots : 1) * 0x1p-47;
+    return u > 0 ? smaller(u, limit) : 0;
+  }
+
  private:
   SCIFUSE_INLINE double given_or_drawn(const BatchShape& batch, uint32_t item, const Stream& stream,
                                        int slot) const {
@@ -193,12 +199,6 @@ struct Resampling {
     const int64_t at = uniform.offset(batch, item) + slot * uniform.stride[0];
     return uniform_is_double ? static_cast<const double*>(uniform.data)[at]
                              : static_cast<const float*>(uniform.data)[at];
-  }
-
-  // Kept as far below 1 as the positions are shrunk.
-  SCIFUSE_INLINE double bounded(double u) const {
-    const double limit = 1 - (scheme <= Scheme::stratified ? num_slots : 1) * 0x1p-47;
-    return u > 0 ? smaller(u, limit) : 0;
   }
 
   SCIFUSE_INLINE double draw(const BatchShape& batch, uint32_t item, const Stream& stream,

@@ -53,12 +53,17 @@ struct TileScale {
     shift = static_cast<Real>(log2_peak - whole);
   }
 
+  template <class V>
+  SCIFUSE_INLINE V log2_weight(const V& log_weight) const {
+    using M = Math<V>;
+    return M::mul_add(log_weight - M::splat(peak), M::splat(static_cast<Real>(kLog2E)),
+                      M::splat(shift));
+  }
+
   // At most 1, and above 1/2 for the heaviest.
   template <class V>
   SCIFUSE_INLINE V weight(const V& log_weight) const {
-    using M = Math<V>;
-    return M::exp2(M::mul_add(log_weight - M::splat(peak), M::splat(static_cast<Real>(kLog2E)),
-                              M::splat(shift)));
+    return Math<V>::exp2(log2_weight(log_weight));
   }
 
   // Adding the least number that has no fraction bits rounds without a conversion.

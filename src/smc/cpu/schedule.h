@@ -17,6 +17,7 @@ struct Round {
   int threads;
   bool on_calling_thread;
   bool reused;  // an earlier round of this call has been in these places
+  bool packed = false;
 
   // Calls body(place, item).
   template <class Body>
@@ -27,8 +28,11 @@ struct Round {
   // Calls body(place, item, tile, whether this is the calling thread).
   template <class Body>
   void for_each_tile(int tiles, const Body& body) const {
-    if (threads == 1 && places == 1) {
-      for (int tile = 0; tile < tiles; ++tile) body(0, first_item, tile, on_calling_thread);
+    if (threads == 1) {
+      for (uint32_t place = 0; place < places; ++place) {
+        for (int tile = 0; tile < tiles; ++tile)
+          body(place, first_item + place, tile, on_calling_thread);
+      }
       return;
     }
     parallel_for(places * tiles, threads, [&](int64_t task, int thread) {
@@ -51,7 +55,7 @@ void split_round(const Round<Real>& round, const Io<Real>& io, int set, const Wa
   });
 }
 
-// On the resident path a round is one filter, and the threads run rounds side by side.
+// On the resident path a round is one filter or one pack, and the threads run rounds side by side.
 template <template <class> class IoType, class Real, class Body>
 void for_each_round(const Call<IoType, Real>& call, const Body& body) {
   const Plan& plan = call.plan;
@@ -65,19 +69,24 @@ void for_each_round(const Call<IoType, Real>& call, const Body& body) {
     }
     return;
   }
-  // Tiny filters are claimed about a tile's worth at a time.
-  const int64_t share = std::clamp<int64_t>(filters / (8 * plan.filters_at_once), 1,
-                                            larger(kTile / (plan.num_particles + 64), 1));
+  // Small filters are claimed about a tile's worth at a time.
+  const bool packed = is_packed(plan);
+  const int64_t places = packed ? kPackedFilters : 1,
+                share = packed ? places
+                               : std::clamp<int64_t>(filters / (8 * plan.filters_at_once), 1,
+                                                     larger(kTile / (plan.num_particles + 64), 1));
   std::array<bool, kMaxThreads> reused{};
-  parallel_for(
-      ceil_div(filters, share), static_cast<int>(plan.filters_at_once),
-      [&](int64_t task, int thread) {
-        const Workspace<Real> work = call.workspace(thread);
-        for (int64_t item = task * share; item < smaller((task + 1) * share, filters); ++item) {
-          body(Round<Real>{work, static_cast<uint32_t>(item), 1, 1, thread == 0, reused[thread]});
-          if (!reused[thread]) reused[thread] = true;  // seldom written, as all read it
-        }
-      });
+  parallel_for(ceil_div(filters, share), static_cast<int>(plan.filters_at_once),
+               [&](int64_t task, int thread) {
+                 const Workspace<Real> work = call.workspace(thread);
+                 const int64_t end = smaller((task + 1) * share, filters);
+                 for (int64_t item = task * share; item < end; item += places) {
+                   body(Round<Real>{work, static_cast<uint32_t>(item), smaller(places, end - item),
+                                    1, thread == 0, reused[thread], packed});
+                   // Seldom written, as all read it.
+                   if (!reused[thread] && item + places <= end) reused[thread] = true;
+                 }
+               });
 }
 
 }  // namespace scifuse::smc::cpu

@@ -1,6 +1,6 @@
 // One step on the CPU, or resampling alone.
 #include "scifuse/smc/cpu/ancestors.h"
-#include "scifuse/smc/cpu/weigh.h"
+#include "smc/cpu/packed.h"
 #include "smc/cpu/schedule.h"
 
 namespace scifuse::smc {
@@ -11,6 +11,8 @@ using cpu::Rows;
 
 template <class Real>
 struct Step {
+  using Draws = cpu::PackedDraws<CompiledArch, Real>;
+
   const StepIo<Real>& io;
   const cpu::TileCode<Real>& model;
   const void* params;
@@ -24,11 +26,18 @@ struct Step {
                       scratch(place));
       });
     }
-    round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) {
-      weigh(place, item, tile);
-    });
+    Draws draws;
+    if (round.packed) {
+      weigh_packed(draws);
+    } else {
+      round.for_each_tile(io.num_tiles, [&](uint32_t place, uint32_t item, int tile, bool) {
+        weigh(place, item, tile);
+      });
+    }
     if (!io.resample) return;
-    round.for_each_filter([&](uint32_t place, uint32_t item) { conclude(place, item); });
+    round.for_each_filter([&](uint32_t place, uint32_t item) {
+      conclude(place, item, draws.offset(io, place, item, io.stream(item)));
+    });
     if (io.resampling.scheme == Scheme::residual)
       cpu::split_round<CompiledArch>(round, io, 0, [&](uint32_t place) { return !failed(place); });
     round.for_each_tile(
@@ -53,34 +62,81 @@ struct Step {
     model.copy(predicted, ancestors ? 0 : first, count, to, io.state_size);
   }
 
-  void weigh(uint32_t place, uint32_t item, int tile) const {
+  SCIFUSE_INLINE void advance(uint32_t place, uint32_t item, int tile, const Rows<Real>& drawn,
+                              const Real* prior, Real* log_weights) const {
+    const int first = tile * kTile;
+    const Stream stream = io.stream(item);
+    const cpu::TileTask<Real> task{io.predicts(stream),
+                                   stream,
+                                   first,
+                                   io.tile_size(tile),
+                                   io.state_size,
+                                   given(io.particles, item, first),
+                                   drawn.data ? drawn : given(io.normals, item, first),
+                                   prior,
+                                   work.states_at(place) + int64_t{first} * work.state_pitch,
+                                   log_weights};
+    model.advance_for(task, round.packed)(params, scratch(place), task);
+  }
+
+  void write_weighted(uint32_t place, uint32_t item, int tile, const Real* log_weights) const {
     const int first = tile * kTile, count = io.tile_size(tile);
+    write_states(place, item, first, count, nullptr);
+    std::copy_n(log_weights, count, io.out_log_weights + int64_t{item} * io.num_particles + first);
+  }
+
+  void weigh(uint32_t place, uint32_t item, int tile) const {
+    const int count = io.tile_size(tile);
     const Weights weights = work.weights(io, place);
-    alignas(64) Real log_weights[kTile];
-    const Real* latest = cpu::find_log_weights<CompiledArch>(io, item, tile, log_weights);
+    alignas(64) Real own[kTile];
+    const Real* log_weights = cpu::dense_log_weights<CompiledArch>(io, item, tile);
+    if (!log_weights || count % kPadding > 0) {
+      cpu::load_log_weights<CompiledArch>(io, item, tile, own);
+      cpu::pad_log_weights<CompiledArch>(own, count);
+      log_weights = own;
+    }
     if (io.out_particles) {
       if (io.log_likelihood)
         weights.sums[io.num_tiles + tile] =
-            cpu::weigh_tile<CompiledArch>(latest, count, nullptr).sum;
-      model.advance(params, scratch(place),
-                    {io.predicts(io.stream(item)), io.stream(item), first, count, io.state_size,
-                     given(io.particles, item, first), given(io.normals, item, first), latest,
-                     work.states_at(place) + int64_t{first} * work.state_pitch, log_weights});
-      latest = log_weights;
+            cpu::weigh_tile<CompiledArch>(log_weights, count, nullptr).sum;
+      advance(place, item, tile, {}, log_weights, own);
+      log_weights = own;
     }
-    if (io.resample) {
-      weights.sums[tile] =
-          cpu::weigh_tile<CompiledArch>(latest, count, weights.cumulative + first).sum;
-      return;
-    }
-    write_states(place, item, first, count, nullptr);
-    std::copy_n(latest, count, io.out_log_weights + int64_t{item} * io.num_particles + first);
+    if (!io.resample) return write_weighted(place, item, tile, log_weights);
+    weights.sums[tile] =
+        cpu::weigh_tile<CompiledArch>(log_weights, count, weights.cumulative + tile * kTile).sum;
   }
 
-  void conclude(uint32_t place, uint32_t item) const {
+  // The same, a stage at a time for all of the round's filters.
+  void weigh_packed(Draws& draws) const {
+    const int places = static_cast<int>(round.places);
+    alignas(64) Real own[kPackedFilters][kPadding] = {};
+    const auto sum_into = [&](int index) {
+      const cpu::PackedWeights<CompiledArch, Real> packed(own[0], places, io.num_particles);
+      for (int place = 0; place < places; ++place) {
+        const Weights weights = work.weights(io, place);
+        weights.sums[index] = packed.sum(place, weights.cumulative);
+      }
+    };
+    round.for_each_filter([&](uint32_t place, uint32_t item) {
+      cpu::load_log_weights<CompiledArch>(io, item, 0, own[place]);
+    });
+    draws.draw(io, round.first_item, places, 0,
+               io.out_particles && model.advance_few && !io.normals.data, io.resample);
+    if (io.out_particles) {
+      if (io.log_likelihood) sum_into(1);
+      round.for_each_filter([&](uint32_t place, uint32_t item) {
+        advance(place, item, 0, draws.normals(place, io.state_size), own[place], own[place]);
+      });
+    }
+    if (io.resample) return sum_into(0);
+    round.for_each_filter(
+        [&](uint32_t place, uint32_t item) { write_weighted(place, item, 0, own[place]); });
+  }
+
+  void conclude(uint32_t place, uint32_t item, double offset) const {
     const Weights weights = work.weights(io, place);
-    const WeightSum sum = weights.place<SoloTeam>(
-        io.resampling.num_slots, io.resampling.offset(io.batch, item, io.stream(item)));
+    const WeightSum sum = weights.place<SoloTeam>(io.resampling.num_slots, offset);
     if (!io.log_likelihood) return;
     io.log_likelihood[item] =
         !io.out_particles

@@ -13,6 +13,13 @@ struct TileCode : Functions<Real> {
   void (*copy)(const Rows<Real>&, int first, int count, Real* to, int64_t size);
   void (*sum_moments)(const WeighedTile<Real>&, const Real* log_weights, const Real* states,
                       int count, int size, TileMoments*, int64_t pitch);
+  // That of packed.h, or null if the model has none.
+  decltype(Functions<Real>::advance) advance_few = nullptr;
+
+  // The quicker of the two for a task.
+  SCIFUSE_INLINE auto advance_for(const TileTask<Real>& task, bool packed) const {
+    return packed && advance_few && task.normals.data ? advance_few : this->advance;
+  }
 };
 
 // It may compile a user's model, and throw.

@@ -1,7 +1,7 @@
 #include "smc/cpu/tile_code.h"
 
 #include "runtime/isa.h"
-#include "scifuse/smc/cpu/weigh.h"
+#include "smc/cpu/packed.h"
 
 namespace scifuse::smc::cpu {
 namespace {
@@ -24,7 +24,11 @@ TileCode<Real> tile_code(const Job& job, int width) {
   if (custom && width == 1) return beside<1>(*custom);
   if (custom && width == 12) return beside<12>(*custom);
   return with_model<Real>(width, [&]<class M>() {
-    return beside<M::kWidth>(custom ? *custom : kFunctions<CompiledArch, M>);
+    TileCode<Real> code = beside<M::kWidth>(custom ? *custom : kFunctions<CompiledArch, M>);
+    if constexpr (M::kWidth > 0 && M::kWidth <= 4) {
+      if (!custom) code.advance_few = advance_few<CompiledArch, M>;
+    }
+    return code;
   });
 }
 

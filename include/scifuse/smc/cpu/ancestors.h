@@ -142,11 +142,9 @@ void draw_positions(const Resampling& resampling, const BatchShape& batch, uint3
 }
 
 template <class Arch, class Real>
-void find_ancestors(const Io<Real>& io, uint32_t item, const Stream& stream, const Weights& weights,
-                    const Residuals& residuals, int first, int count, TileAncestors& ancestors) {
+void find_drawn(const Io<Real>& io, uint32_t item, const Stream& stream, const Weights& weights,
+                const Residuals& residuals, int first, int count, TileAncestors& ancestors) {
   const Resampling resampling = io.resampling;
-  if (resampling.scheme == Scheme::systematic)
-    return find_systematic<Arch>(weights, resampling.num_slots, first, count, ancestors);
   const bool residual = resampling.scheme == Scheme::residual;
   const int copies = residual ? std::clamp(residuals.copied_slots() - first, 0, count) : 0;
   double position[kTile + kPadding];
@@ -158,6 +156,18 @@ void find_ancestors(const Io<Real>& io, uint32_t item, const Stream& stream, con
     return search_strata<Arch>(weights, position, first, count, ancestors);
   search_together<Arch>(residual ? residuals.remainders : weights, position, count - copies,
                         ancestors + copies);
+}
+
+template <class Arch, class Real>
+SCIFUSE_INLINE void find_ancestors(const Io<Real>& io, uint32_t item, const Stream& stream,
+                                   const Weights& weights, const Residuals& residuals, int first,
+                                   int count, TileAncestors& ancestors) {
+  if (io.resampling.scheme != Scheme::systematic)
+    return find_drawn<Arch>(io, item, stream, weights, residuals, first, count, ancestors);
+  constexpr int kFewSlots = 4;  // searches that cost less than marking
+  if (count > kFewSlots)
+    return find_systematic<Arch>(weights, io.resampling.num_slots, first, count, ancestors);
+  for (int k = 0; k < count; ++k) ancestors[k] = weights.search(first + k);
 }
 
 }  // namespace scifuse::smc::cpu

@@ -5,6 +5,41 @@
 
 namespace scifuse::smc::cpu {
 
+// One element of both pairs of each of N batches.
+template <int N, class V>
+SCIFUSE_INLINE Pack<V, 2 * N> load_pairs(const V (*from)[4], int element) {
+  return Pack<V, 2 * N>::from([&](int n) { return from[n / 2][n % 2 * 2 + element]; });
+}
+
+template <int N, class V>
+SCIFUSE_INLINE void store_pairs(V (*to)[4], int element, const Pack<V, N>& x) {
+  SCIFUSE_UNROLL
+  for (int n = 0; n < N; ++n) to[n / 2][n % 2 * 2 + element] = x.lane[n];
+}
+
+template <int Pair, int N, class V>
+SCIFUSE_INLINE Pack<V, N> root_of(Pack<V, N> x) {
+  SCIFUSE_UNROLL
+  for (int n = Pair; n < N; n += 2) x.lane[n] = Math<V>::sqrt(x.lane[n]);
+  return x;
+}
+
+// Turns the results of draw_wholes() into normals. `batches` is rounded up to an even number.
+template <class V>
+SCIFUSE_INLINE void make_normal(V (*kept)[4], int batches) {
+  constexpr int kRotated = sizeof(V) == 64 ? 2 : 1;  // more would spill
+  // The roots are slow, so half of them run beside the logarithms and half beside the sines.
+  for (int64_t b = 0; b < batches; b += 2)
+    store_pairs(kept + b, 0, root_of<0>(squared_radius(load_pairs<2>(kept + b, 0))));
+  for (int64_t b = 0; b < batches; b += kRotated) {
+    auto radius = root_of<1>(load_pairs<kRotated>(kept + b, 0)),
+         angle = load_pairs<kRotated>(kept + b, 1);
+    rotate(radius, angle);
+    store_pairs(kept + b, 0, radius);
+    store_pairs(kept + b, 1, angle);
+  }
+}
+
 // Draws for a run of batches at once, in three short loops. As one chain with the model, each batch
 // would be too long for the processor to overlap with the next. `Ahead` is for a model
 // that takes one normal for each component; any other's are drawn when it first asks for them.
@@ -59,7 +94,7 @@ class DrawnNoise {
  private:
   static constexpr int kBatches = 512 / sizeof(V) * 2, kGroups = 8;
   // More batches overlap more of Philox's chains, until they no longer fit the registers.
-  static constexpr int kTogether = 2, kRotated = sizeof(V) == 64 ? 2 : 1;
+  static constexpr int kTogether = 2;
 
   static_assert(kBatches * V::size % Sharing<1>::kSpan == 0 && Batches * V::size <= 32);
 
@@ -71,25 +106,6 @@ class DrawnNoise {
 
   SCIFUSE_INLINE int particle(int n) const {
     return first_particle_ + first_ + (batch_ + n) * V::size;
-  }
-
-  // One element of both pairs of each of N batches.
-  template <int N>
-  static SCIFUSE_INLINE Pack<V, 2 * N> load_pairs(const V (*from)[4], int element) {
-    return Pack<V, 2 * N>::from([&](int n) { return from[n / 2][n % 2 * 2 + element]; });
-  }
-
-  template <int N>
-  static SCIFUSE_INLINE void store_pairs(V (*to)[4], int element, const Pack<V, N>& x) {
-    SCIFUSE_UNROLL
-    for (int n = 0; n < N; ++n) to[n / 2][n % 2 * 2 + element] = x.lane[n];
-  }
-
-  template <int Pair, int N>
-  static SCIFUSE_INLINE Pack<V, N> root_of(Pack<V, N> x) {
-    SCIFUSE_UNROLL
-    for (int n = Pair; n < N; n += 2) x.lane[n] = Math<V>::sqrt(x.lane[n]);
-    return x;
   }
 
   // For the leaders of Sharing<N>.
@@ -108,16 +124,7 @@ class DrawnNoise {
       }
       draw_wholes(philox_, particle, group, kept + b);
     }
-    // The roots are slow, so half of them run beside the logarithms and half beside the sines.
-    for (int64_t b = 0; b < batches; b += kTogether)
-      store_pairs(kept + b, 0, root_of<0>(squared_radius(load_pairs<kTogether>(kept + b, 0))));
-    for (int64_t b = 0; b < batches; b += kRotated) {
-      auto radius = root_of<1>(load_pairs<kRotated>(kept + b, 0)),
-           angle = load_pairs<kRotated>(kept + b, 1);
-      rotate(radius, angle);
-      store_pairs(kept + b, 0, radius);
-      store_pairs(kept + b, 1, angle);
-    }
+    make_normal(kept, batches);
     drawn_ |= 1U << place_of(group);
   }
 
@@ -136,23 +143,28 @@ class DrawnNoise {
   mutable V kept_[kGroups + 2][kBatches][4];
 };
 
+// One normal for each component.
+template <class State>
+struct GivenNormals {
+  State state;
+
+  SCIFUSE_INLINE void normals(int group, typename State::Number (&z)[4]) const {
+    constexpr int kGroup = smaller<int>(4, std::extent_v<decltype(State::component)>);
+    SCIFUSE_UNROLL
+    for (int k = 0; k < kGroup; ++k) z[k] = state[4 * group + k];
+  }
+};
+
 template <class Reader>
-class GivenNoise {
+class GivenNoise : public GivenNormals<typename Reader::State> {
  public:
   SCIFUSE_INLINE explicit GivenNoise(Reader& reader) : reader_(reader) {}
 
   SCIFUSE_INLINE void begin_run(int particle) { reader_.begin_run(particle); }
-  SCIFUSE_INLINE void move_to(int particle) { reader_.read(particle, state_); }
-
-  SCIFUSE_INLINE void normals(int group, typename Reader::State::Number (&z)[4]) const {
-    constexpr int kGroup = smaller(4, Reader::kCapacity);
-    SCIFUSE_UNROLL
-    for (int k = 0; k < kGroup; ++k) z[k] = state_[4 * group + k];
-  }
+  SCIFUSE_INLINE void move_to(int particle) { reader_.read(particle, this->state); }
 
  private:
   Reader& reader_;
-  typename Reader::State state_;
 };
 
 }  // namespace scifuse::smc::cpu

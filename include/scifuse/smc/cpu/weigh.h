@@ -9,22 +9,29 @@
 
 namespace scifuse::smc::cpu {
 
-// Returns them where they are given if they need no padding, and otherwise in `to`.
+// The given log-weights of a tile, or null if they do not lie side by side.
 template <class Arch, class Real>
-const Real* find_log_weights(const Io<Real>& io, uint32_t item, int tile, Real* to) {
+const Real* dense_log_weights(const Io<Real>& io, uint32_t item, int tile) {
+  if (!io.log_weights.data || io.log_weights.stride[0] != 1) return nullptr;
+  return io.log_weights.template at<Real>(io.batch, item) + int64_t{tile} * kTile;
+}
+
+template <class Arch, class Real>
+SCIFUSE_INLINE void load_log_weights(const Io<Real>& io, uint32_t item, int tile, Real* to) {
   const int count = io.tile_size(tile);
-  const int64_t stride = io.log_weights.stride[0];
-  if (io.log_weights.data) {
-    const Real* from =
-        io.log_weights.template at<Real>(io.batch, item) + int64_t{tile} * kTile * stride;
-    if (stride == 1 && count % kPadding == 0) return from;
-    if (stride == 1) std::copy_n(from, count, to);
-    for (int k = 0; k < count && stride != 1; ++k) to[k] = from[k * stride];
-  } else {
+  if (!io.log_weights.data) {
     std::fill_n(to, count, io.equal_log_weight);
+    return;
   }
-  std::fill(to + count, to + round_up(count, kPadding), -infinity<Real>());
-  return to;
+  const int64_t stride = io.log_weights.stride[0];
+  const Real* from =
+      io.log_weights.template at<Real>(io.batch, item) + int64_t{tile} * kTile * stride;
+  for (int k = 0; k < count; ++k) to[k] = from[k * stride];
+}
+
+template <class Arch, class Real>
+void pad_log_weights(Real* log_weights, int count) {
+  std::fill(log_weights + count, log_weights + round_up(count, kPadding), -infinity<Real>());
 }
 
 template <class Real>
@@ -38,6 +45,12 @@ struct WeighedTile {
   SCIFUSE_INLINE Real* wholes() { return padded + kPadding; }
   SCIFUSE_INLINE const Real* wholes() const { return padded + kPadding; }
 };
+
+// Each lane holds a sum of squares of quantised weights.
+template <class V>
+SCIFUSE_INLINE WeightSum total_squares(double exponent, const V& squares) {
+  return sum_of_squares(exponent, xsimd::reduce_add(squares) / (kWeightUnit * kWeightUnit));
+}
 
 // Writes the cumulative weights, if asked.
 template <class Arch, class Real>
@@ -91,8 +104,7 @@ WeighedTile<Real> weigh_tile(const Real* log_weights, int count, double* cumulat
   }
   tile.peak = scale.peak;
   tile.sum = {scale.exponent, cumulative ? cumulative[count - 1] : xsimd::reduce_add(total)};
-  tile.squares =
-      sum_of_squares(scale.exponent, xsimd::reduce_add(squares) / (kWeightUnit * kWeightUnit));
+  tile.squares = total_squares(scale.exponent, squares);
   return tile;
 }
 
