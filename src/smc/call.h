@@ -87,7 +87,7 @@ inline int64_t workspaces(const Plan& plan) {
 }
 
 // Such a thread takes filters of few particles many at a time (cpu/packed.h).
-inline constexpr int kPackedFilters = 32, kPackedParticles = 16;
+inline constexpr int kPackedFilters = 32, kPackedParticles = 12;
 
 inline bool is_packed(const Plan& plan) {
   return !plan.device.is_cuda() && plan.path == Path::resident &&

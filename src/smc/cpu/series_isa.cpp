@@ -193,10 +193,9 @@ struct Series {
     Ledger<Real>& ledger = work.ledgers[place];
     if (step < 0) ledger.open(io, item);
     const WeightSum constant = step < 0 ? WeightSum{} : model.constant(params, scratch(place));
-    sum(place) = weights.place<SoloTeam>(io.num_particles, offset);
-    squares(place) = io.needs_squares
-                         ? SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum()
-                         : WeightSum{};
+    sum(place) = cpu::place_tiles(weights, io.num_particles, offset);
+    squares(place) =
+        io.needs_squares ? cpu::sum_tiles(weights.sums + io.num_tiles, io.num_tiles) : WeightSum{};
     ledger.template record<SoloTeam>(io, item, step, 1, {sum(place), squares(place), constant});
     if (!sum(place).usable())
       return io.template write_failure<SoloTeam>(item, step, 0, io.num_particles);

@@ -136,13 +136,12 @@ struct Step {
 
   void conclude(uint32_t place, uint32_t item, double offset) const {
     const Weights weights = work.weights(io, place);
-    const WeightSum sum = weights.place<SoloTeam>(io.resampling.num_slots, offset);
+    const WeightSum sum = cpu::place_tiles(weights, io.resampling.num_slots, offset);
     if (!io.log_likelihood) return;
     io.log_likelihood[item] =
         !io.out_particles
             ? sum.log()
-            : log_ratio(sum,
-                        SumOverTiles<SoloTeam>(weights.sums + io.num_tiles, io.num_tiles).sum(),
+            : log_ratio(sum, cpu::sum_tiles(weights.sums + io.num_tiles, io.num_tiles),
                         model.constant(params, scratch(place)));
   }
 

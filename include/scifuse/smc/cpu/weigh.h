@@ -108,6 +108,18 @@ WeighedTile<Real> weigh_tile(const Real* log_weights, int count, double* cumulat
   return tile;
 }
 
+// A filter's sum, from those of its tiles.
+SCIFUSE_INLINE WeightSum sum_tiles(const WeightSum* sums, int tiles) {
+  return tiles == 1 ? sums[0] : SumOverTiles<SoloTeam>(sums, tiles).sum();
+}
+
+// Weights::place().
+SCIFUSE_INLINE WeightSum place_tiles(const Weights& weights, int num_slots, double offset) {
+  if (weights.tiles() > 1) return weights.place<SoloTeam>(num_slots, offset);
+  weights.slots[0] = Positions(weights.sums[0], num_slots, offset).of_only_tile();
+  return weights.sums[0];
+}
+
 // `states` has a row of `Width` (or of `size`, if that is 0) for each lane of whole batches.
 // Component d goes to moments[d * pitch].
 template <class Arch, int Width, class Real>
