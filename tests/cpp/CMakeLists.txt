@@ -35,3 +35,4 @@ scifuse_add_model(scifuse_speed Volatility ../../examples/cpp/volatility.h ${on_
 add_library(scifuse_examples OBJECT EXCLUDE_FROM_ALL
   ../../examples/cpp/filter.cpp ../../examples/cpp/pairs.cpp)
 target_link_libraries(scifuse_examples PRIVATE scifuse::model)
+set_target_properties(scifuse_examples PROPERTIES UNITY_BUILD OFF)
