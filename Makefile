@@ -24,10 +24,10 @@ demo: .venv/scifuse .venv/group-demo
 	$(BIN)/python examples/alignment.py --plot out/alignment.png
 	$(BIN)/python examples/robot.py --plot out/robot.png
 
-# The workers share the cores, so torch's idle threads must not spin.
+# The workers share the cores, so the idle threads of torch and NumPy must not spin.
 test: .venv/scifuse .venv/models
 	build/cmake/tests/cpp/scifuse_tests --gtest_brief=1
-	SCIFUSE_REQUIRE_MODELS=1 OMP_WAIT_POLICY=passive \
+	SCIFUSE_REQUIRE_MODELS=1 OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 \
 		$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 test-installed: .venv/scifuse

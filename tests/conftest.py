@@ -1,5 +1,7 @@
 """Fixtures that run a test on every device, kernel path and instruction set that is present."""
 
+import ctypes
+import gc
 import os
 import pathlib
 import subprocess
@@ -9,6 +11,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import opm_reference
 from scifuse import paths
 from scifuse._adapters import torch as torch_adapter
 from scifuse.opm import _operators
@@ -19,8 +22,23 @@ if "SCIFUSE_CACHE_DIR" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory()
     os.environ["SCIFUSE_CACHE_DIR"] = _CACHE.name
 
+# Arrays reuse freed memory, since faulting in fresh pages can cost more than the arithmetic.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+
 HAS_CUDA = len(paths.devices()) > 1 and torch.cuda.is_available()
 DEVICES = ["cpu", "cuda"] if HAS_CUDA else ["cpu"]
+
+# XLA's own loops run once, on small arrays, so it makes their code the quick way.
+if not HAS_CUDA:
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    )
+# Inductor would build a trial program for each of the CPU's instruction sets.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 settings.register_profile(
     "seeded",
@@ -35,7 +53,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Compiling models is a third of the suite. A run with workers reads their headers once, and
-    optimises less, which changes no bit. Examples and other subprocesses use the real flags."""
+    optimises less, which changes no bit. The examples use the real flags."""
     if "SCIFUSE_TEST_HEADER" in os.environ:
         compiler._HOST_FLAGS += f" -O1 -include {os.environ['SCIFUSE_TEST_HEADER']}"
     if not config.getoption("numprocesses", None):
@@ -51,6 +69,15 @@ def pytest_configure(config):
         arguments = [f"-I{compiler.INCLUDE}", "-O1", "-c", "-x", "c++-header", header]
         subprocess.run([*command, *flags, *arguments], check=True)
         os.environ["SCIFUSE_TEST_HEADER"] = str(header)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and JAX
+
+
+def pytest_runtest_teardown(item, nextitem):
+    if nextitem is None or nextitem.function is not item.function:
+        opm_reference.REMEMBERED.clear()
 
 
 def _targets(operator, paths_of):

@@ -1,5 +1,8 @@
 """The outer-product mean in plain PyTorch, in whatever type it is given."""
 
+import functools
+import hashlib
+
 import torch
 from torch.nn import functional
 
@@ -8,6 +11,30 @@ from scifuse.opm._options import WEIGHTS
 
 CONVENTIONS = ["per_residue", "alphafold", "boltz", "esmfold", "rosettafold"]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+REMEMBERED = {}  # emptied after the last case of each test
+
+
+def _fingerprint(x):
+    if x is None:
+        return None
+    data = x.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return x.shape, x.dtype, hashlib.sha256(data.numpy()).digest()
+
+
+def remembered(reference):
+    """A test gives every path and instruction set the same inputs, so `reference` runs once."""
+
+    @functools.wraps(reference)
+    def recall(msa, mask, weights, *options):
+        arrays = (msa, mask, *weights)
+        if any(x is not None and (not x.is_cpu or x.requires_grad) for x in arrays):
+            return reference(msa, mask, weights, *options)
+        key = (reference, torch.is_autocast_enabled("cpu"), *options, *map(_fingerprint, arrays))
+        if key not in REMEMBERED:
+            REMEMBERED[key] = reference(msa, mask, weights, *options)
+        return REMEMBERED[key]
+
+    return recall
 
 
 def _product(function, *inputs):
@@ -41,6 +68,7 @@ def plain(msa, mask, weights, convention):
     return z / msa.shape[-3] + bias
 
 
+@remembered
 def exact(msa, mask, weights, convention):
     return plain(msa.double(), mask, [w if w is None else w.double() for w in weights], convention)
 
@@ -70,13 +98,18 @@ def relative_error(result, truth):
     return ((result.double() - truth).norm() / truth.norm()).item()
 
 
+@remembered
+def _error_of_plain(*inputs):
+    return relative_error(plain(*inputs), exact(*inputs))
+
+
 def assert_accurate(result, msa, mask, weights, convention):
     """At most twice plain PyTorch's error in the same type, or one unit in the last place."""
     truth = exact(msa, mask, weights, convention)
     assert (result.shape, result.dtype, result.device) == (truth.shape, msa.dtype, msa.device)
     bound = 1e-14
     if msa.dtype != torch.float64:
-        theirs = relative_error(plain(msa, mask, weights, convention), truth)
+        theirs = _error_of_plain(msa, mask, weights, convention)
         bound = max(2 * theirs, torch.finfo(msa.dtype).eps)
     error = relative_error(result, truth)
     assert error <= bound < 0.1, (error, bound)

@@ -1,5 +1,7 @@
 """The step in float64 NumPy, and ways to reach the kernels with chosen draws."""
 
+import functools
+
 import numpy as np
 import torch
 from scipy import special, stats
@@ -36,6 +38,7 @@ def uniforms(key, t, filter_index, count):
     return _top_52(w[0], w[1])
 
 
+@functools.lru_cache(256)  # for the next path or instruction set
 def draws(key, t, filter_index, count, size, dtype):
     """The normals [P, D] and the uniform that the documented stream gives one filter."""
     pairs = []

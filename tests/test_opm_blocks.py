@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from opm_reference import ours, plain, problem, relative_error
+from opm_reference import exact, ours, plain, problem, relative_error
 from scifuse import paths
 from scifuse.opm import _operators, _torch
 from test_opm_gradients import KEEP, RECOMPUTE, assert_accurate_gradients, gradients
@@ -31,6 +31,11 @@ def cut(ranges, z):
     return z[..., slice(*ranges[0]), slice(*ranges[1]), :]
 
 
+@functools.cache
+def plain_block(ranges):
+    return lambda *inputs: cut(ranges, plain(*inputs))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize(
     ("depth", "ranges", "convention", "keep_bytes"),
@@ -49,7 +54,7 @@ def test_blocks_and_their_gradients(
     inputs = (msa, mask, weights, convention)
     compute = functools.partial(block, ranges)
     residual = torch.randn_like(compute(*inputs))
-    truth = cut(ranges, plain(msa.double(), mask, [w.double() for w in weights], convention))
+    truth = cut(ranges, exact(*inputs))
     theirs = relative_error(cut(ranges, plain(*inputs)) + residual, truth + residual)
     error = relative_error(compute(*inputs, residual=residual), truth + residual)
     assert error <= (1e-14 if dtype == torch.float64 else max(2 * theirs, torch.finfo(dtype).eps))
@@ -60,7 +65,7 @@ def test_blocks_and_their_gradients(
         reason = "on an H200, a_bias has an error of 2.41e-7 against a bound of 2.38e-7"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     assert_accurate_gradients(
-        *inputs, ours=compute, plain=lambda *x: cut(ranges, plain(*x)), keep_bytes=keep_bytes
+        *inputs, ours=compute, plain=plain_block(ranges), keep_bytes=keep_bytes
     )
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from opm_reference import CONVENTIONS, DTYPES, ours, plain, problem, relative_error
+from opm_reference import CONVENTIONS, DTYPES, ours, plain, problem, relative_error, remembered
 from scifuse import _core, paths
 from scifuse._adapters.torch import HOST
 from scifuse.opm._options import WEIGHTS
@@ -42,11 +42,18 @@ def with_strided_gradient(*inputs):
     return z
 
 
+@remembered
+def _exact_and_plain_gradients(msa, mask, weights, convention, plain):
+    inputs = (plain, msa, mask, weights, convention)
+    truth = gradients(*inputs, torch.float64)
+    return truth, truth if msa.dtype == torch.float64 else gradients(*inputs)
+
+
 def assert_accurate_gradients(msa, mask, weights, convention, ours=ours, plain=plain, **options):
     """At most twice plain PyTorch's error in the same type, or two units in the last place."""
     inputs = (msa, mask, weights, convention)
-    found, truth = gradients(ours, *inputs, **options), gradients(plain, *inputs, torch.float64)
-    theirs = gradients(plain, *inputs)
+    found = gradients(ours, *inputs, **options)
+    truth, theirs = _exact_and_plain_gradients(*inputs, plain)
     for name, gradient in found.items():
         assert (gradient.shape, gradient.dtype) == (theirs[name].shape, theirs[name].dtype)
         bound = max(2 * relative_error(theirs[name], truth[name]), 2 * torch.finfo(msa.dtype).eps)

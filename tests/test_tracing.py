@@ -19,7 +19,7 @@ from scifuse import _core, paths, smc
 from scifuse.smc._backend import Backend
 from scifuse.smc._bound import Bound
 from scifuse.smc._trace import cache, programs
-from scifuse.smc._trace.compiler import Compiler
+from scifuse.smc._trace.compiler import _HOST_FLAGS, Compiler
 
 
 @smc.model
@@ -264,8 +264,10 @@ def test_names_do_not_reach_the_code():
     assert "error" not in code
 
 
-PROGRAM = """
+PROGRAM = f"""
 from scifuse import smc
+from scifuse.smc._trace import compiler
+compiler._HOST_FLAGS = {_HOST_FLAGS!r}  # as conftest.py has set them
 print(smc.filter(smc.models.Growth(), [1, 2], num_particles=99, key=0).log_likelihood)
 """
 
