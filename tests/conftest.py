@@ -1,7 +1,6 @@
 """Fixtures that run a test on every device, kernel path and instruction set that is present."""
 
 import ctypes
-import gc
 import os
 import pathlib
 import subprocess
@@ -69,10 +68,6 @@ def pytest_configure(config):
         arguments = [f"-I{compiler.INCLUDE}", "-O1", "-c", "-x", "c++-header", header]
         subprocess.run([*command, *flags, *arguments], check=True)
         os.environ["SCIFUSE_TEST_HEADER"] = str(header)
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection would walk all of torch and JAX
 
 
 def pytest_runtest_teardown(item, nextitem):
