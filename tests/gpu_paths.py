@@ -129,7 +129,8 @@ def outer_products(path, training):
     from opm_reference import DTYPES, ours, problem
 
     shapes = ((1, 1, 70, 64), (2, 3, 21, 40), (1, 5, 150, 64), (1, 70, 37, 64), (1, 70, 69, 256))
-    for shape, dtype in itertools.product(shapes, DTYPES):
+    deep = [((1, 130, 37, 64), torch.bfloat16)]  # past the fused backward pass
+    for shape, dtype in [*itertools.product(shapes, DTYPES), *deep]:
         msa, mask, weights = problem("cpu", dtype, shape, c_z=72)
         msa, *weights = (own.cuda().requires_grad_(training) for own in (msa, *weights))
         options = [{}, {"keep_bytes": 0}] if training else [{}]

@@ -9,6 +9,8 @@ from opm_reference import ours, plain, problem, relative_error
 from scifuse import _core, paths
 from scifuse._adapters.torch import HOST
 from test_opm_gradients import (
+    KEEP,
+    RECOMPUTE,
     assert_accurate_gradients,
     assert_same_gradients,
     gradients,
@@ -40,6 +42,12 @@ def hopper(cuda):
 )
 def test_error_is_within_twice_pytorchs(hopper, shape, H, c_z):
     assert_accurate_gradients(*problem(hopper, torch.bfloat16, shape, H, c_z), "alphafold")
+
+
+@pytest.mark.parametrize("keep_bytes", [KEEP, RECOMPUTE])
+def test_one_row_more_is_the_librarys(hopper, keep_bytes):
+    inputs = problem(hopper, torch.bfloat16, (2, 129, 450, 32))
+    assert_accurate_gradients(*inputs, "esmfold", keep_bytes=keep_bytes)
 
 
 def test_the_bits_do_not_depend_on_what_else_is_wanted_or_on_strides(hopper):

@@ -16,24 +16,32 @@ constexpr int64_t kCpuBlockBytes = int64_t{16} << 20;
 constexpr int64_t kMostPartBytes = int64_t{16} << 20;
 constexpr int64_t kBackwardLibraryBytes = int64_t{16} << 20;  // lets it split long sums further
 
-// In multiply-adds a pair, counting what it takes to move the intermediates.
-bool shallow_is_faster(const Plan& plan, const Problem& p, bool can_fuse) {
-  const int bytes = size_of(Types(plan).operand);
-  const double per_element = bytes * (bytes == 2 ? 90.0 : 8.0);
-  const double S = p.depth, H = p.padded_hidden, c_z = p.padded_pair_channels;
-  const double shallow = S * H * c_z * (2 + (6 * per_element + 3 * H) / larger(p.side[0].count, 1));
-  return shallow <
-         H * H * (can_fuse ? 6 * gradient_tiles::kLong : 3 * S + 2 * c_z + 6 * per_element);
+bool can_fuse(const Plan& forward, const Problem& p, std::optional<Path> prefer) {
+  // The scaled gradient is held whole, and few channels are padded to many.
+  const int64_t scaled = int64_t{p.side[0].count} * p.side[1].count * gradient_tiles::kLong * 2;
+  return forward.shape.count() > 0 && p.depth <= gradient_tiles::kLong &&
+         (scaled <= kGpuBlockBytes || 2 * p.pair_channels >= gradient_tiles::kLong) &&
+         can_fuse_gradients(forward.device, forward.product_dtype, p.hidden, p.pair_channels,
+                            prefer);
 }
 
 Path choose_path(const Plan& forward, const Problem& p, std::optional<Path> prefer) {
   if (forward.kept_bytes > 0) return Path::general;
-  const bool can_fuse =
-      forward.shape.count() > 0 && p.depth <= gradient_tiles::kLong &&
-      can_fuse_gradients(forward.device, forward.product_dtype, p.hidden, p.pair_channels, prefer);
-  if (prefer ? prefer == Path::shallow : shallow_is_faster(forward, p, can_fuse))
-    return Path::shallow;
-  return can_fuse ? Path::fused : Path::general;
+  const bool fusable = can_fuse(forward, p, prefer);
+  if (prefer) return prefer == Path::fused && !fusable ? Path::general : *prefer;
+
+  // Multiply-adds a pair, counting what it takes to move the intermediates.
+  const int bytes = size_of(Types(forward).operand), columns = larger(p.side[1].count, 1);
+  const double per_element = bytes * (bytes == 2 ? 90.0 : 8.0), rows = larger(p.side[0].count, 1);
+  const double S = p.depth, H = p.padded_hidden, c_z = p.padded_pair_channels,
+               L = gradient_tiles::kLong;
+  const double shallow = S * H * c_z * (2 + (6 * per_element + 3 * H) / rows),
+               general = H * H * (3 * S + 2 * c_z + 6 * per_element),
+               fused = H * H * 6 * L * round_up(columns, gradient_tiles::kInner) /
+                           round_up(columns, 8) +
+                       (L - S) * H * 12 * per_element / rows;
+  if (fusable && fused < smaller(shallow, general)) return Path::fused;
+  return shallow < general ? Path::shallow : Path::general;
 }
 
 Problem sizes_for(const BackwardPlan& plan, const BackwardArgs& args) {

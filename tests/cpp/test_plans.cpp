@@ -126,11 +126,24 @@ TEST(OpmPlan, WorkspaceIsTheProjectionsAndLittleMore) {
 }
 
 TEST(OpmPlan, KeepsTheOuterProductOnlyWithinTheBudget) {
-  opm::Args args = alignment(128, 256, DType::bfloat16);
+  opm::Args args = alignment(129, 256, DType::bfloat16);
   args.keep_bytes = int64_t{256} * 256 * 2048;
   EXPECT_EQ(opm::plan(args, kHopper).kept_bytes, args.keep_bytes);
   --args.keep_bytes;
   EXPECT_EQ(opm::plan(args, kHopper).kept_bytes, 0U);
+}
+
+TEST(OpmBackwardPlan, IsFusedWhereItsPaddingCostsLittle) {
+  EXPECT_EQ(backward(128, 256, kEverything).path, opm::Path::fused);
+  EXPECT_EQ(backward(129, 256, kEverything).path, opm::Path::general);
+  EXPECT_EQ(backward(100, 5, kEverything).path, opm::Path::general);
+  EXPECT_EQ(backward(4, 256, kEverything).path, opm::Path::shallow);
+  EXPECT_LT(backward(128, 256, kEverything).workspace_bytes, std::size_t{96} << 20);
+
+  opm::Args args = alignment(128, 256, DType::bfloat16);
+  args.keep_bytes = 1 << 30;
+  EXPECT_EQ(opm::plan(args, kHopper).kept_bytes, 0U);
+  EXPECT_GT(opm::plan(args, kAmpere).kept_bytes, 0U);
 }
 
 TEST(OpmBackwardPlan, MemoryIsBoundedAndFollowsWhatIsWanted) {
