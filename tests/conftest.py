@@ -100,6 +100,14 @@ def cuda():
     return "cuda"
 
 
+@pytest.fixture
+def hopper(cuda):
+    if "fused" not in paths.opm_paths(cuda):
+        pytest.skip("needs Hopper")
+    with paths.prefer(opm="fused"):
+        yield cuda
+
+
 @pytest.fixture(params=_targets("smc", lambda device: paths.smc_paths()))
 def smc_device(request):
     device, preferences = request.param

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from opm_reference import ours, plain, problem, relative_error
-from scifuse import _core, paths
+from scifuse import _core
 from scifuse._adapters.torch import HOST
 from test_opm_gradients import (
     KEEP,
@@ -18,14 +18,6 @@ from test_opm_gradients import (
     upstream,
     with_strided_gradient,
 )
-
-
-@pytest.fixture
-def hopper(cuda):
-    if "fused" not in paths.opm_paths(cuda):
-        pytest.skip("needs Hopper")
-    with paths.prefer(opm="fused"):
-        yield cuda
 
 
 @pytest.mark.parametrize(

@@ -182,6 +182,13 @@ def test_float16_gradients_do_not_overflow(opm_device):
         assert relative_error(found[name], truth) < 4e-3, name
 
 
+def test_a_tiny_gain_keeps_its_digits_in_float16(device):
+    msa, mask, weights = problem(device, torch.float16, (9, 20, 64), c_z=16)
+    weights[0], weights[2], weights[4] = weights[0] / 4096, weights[2] / 64, weights[4] / 64
+    weights[6] = weights[6] * 4096
+    assert_accurate_gradients(msa, mask, weights, "boltz")
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("depth", [1, 70])
 def test_a_nan_in_the_gradient_is_passed_back(opm_device, dtype, depth):

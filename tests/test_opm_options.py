@@ -14,7 +14,6 @@ from opm_reference import (
     problem,
     relative_error,
 )
-from scifuse import paths
 
 
 @pytest.mark.parametrize("convention", CONVENTIONS)
@@ -124,14 +123,6 @@ def test_bad_options_are_named(name, value, error):
 def test_int8_is_only_a_permission(device):
     inputs = (*problem(device, torch.bfloat16, (3, 6, 8), 4, 8), "boltz")
     assert torch.equal(ours(*inputs, precision="int8"), ours(*inputs))
-
-
-@pytest.fixture
-def hopper(cuda):
-    if "fused" not in paths.opm_paths(cuda):
-        pytest.skip("needs Hopper")
-    with paths.prefer(opm="fused"):
-        yield cuda
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

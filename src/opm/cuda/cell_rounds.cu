@@ -3,7 +3,7 @@
 //
 // A warp takes 16 cells, and leaves their standardised channels and their sides' gradients in
 // shared memory. After a barrier it sums, over the whole round, 16 rows of the moments by every few
-// eights of their columns. The projections' weights are there too, times the norm's gain.
+// eights of their columns. The projections' weights are there too.
 #include "opm/cuda/cell_places.cuh"
 #include "opm/cuda/cells.cuh"
 #include "opm/cuda/kernels.h"
@@ -13,6 +13,10 @@ namespace scifuse::opm {
 namespace {
 
 constexpr int kUnmaskedPitch = CellRounds::kUnmaskedPitch;
+
+// The norm's gain goes into the weights once, but in float16 that product could underflow.
+template <class T>
+constexpr bool kFoldsGain = std::is_same_v<T, BFloat16>;
 
 // Left to itself, the compiler moves these 16 bytes in pieces.
 template <class T>
@@ -107,8 +111,12 @@ class WarpCells {
       mma(sum[tile], hidden_[side][0], hidden_[side][1],
           Operand<T>(load_shared(own + (side * p_.padded_channels + 2 * tile) * kHidden)));
     }
+    const auto gain = widen(load_vector<T>(p_.weights.norm_weight, cells_.own_channel(first)));
     SCIFUSE_UNROLL
-    for (int e = 0; e < 16; ++e) visit(e / 2 % 2, e / 4 * 2 + e % 2, sum[e / 4][e % 4]);
+    for (int k = 0; k < 16; ++k) {
+      const int e = k / 4 * 2 + k % 2;
+      visit(k / 2 % 2, e, sum[k / 4][k % 4] * (kFoldsGain<T> ? 1 : gain.element[e]));
+    }
   }
 
   __device__ void write_msa_gradient(const Round<T>& round, T* own, float (&mean)[2],
@@ -224,7 +232,9 @@ __device__ void prepare(const Problem& p, const CellJob& job, const Round<T>& ro
   const int size = p.padded_channels * kHidden;
 #pragma unroll 2
   for (int e = 8 * thread; e < size && job.msa_gradient; e += 8 * threads) {
-    const auto gain = convert<float>(static_cast<const T*>(p.weights.norm_weight)[e / kHidden]);
+    const float gain =
+        kFoldsGain<T> ? convert<float>(static_cast<const T*>(p.weights.norm_weight)[e / kHidden])
+                      : 1;
     SCIFUSE_UNROLL
     for (int side = 0; side < 2; ++side) {
       Eight<float> row = widen(load_vector<T>(job.transposed[side], e));
