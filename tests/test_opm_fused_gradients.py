@@ -28,14 +28,15 @@ from test_opm_gradients import (
         ((5, 7, 24), 25, 13),
         ((3, 127, 33, 64), 31, 72),
         ((2, 2, 40, 97, 128), 32, 64),
-        ((70, 600, 64), 32, 128),
-        ((37, 9, 190, 32), 32, 128),  # in rounds, of which the last is shorter
+        pytest.param((70, 540, 64), 32, 128, marks=pytest.mark.large),  # more tasks than blocks
+        ((173, 9, 20, 32), 32, 128),  # in rounds, of which the last is shorter
     ],
 )
 def test_error_is_within_twice_pytorchs(hopper, shape, H, c_z):
     assert_accurate_gradients(*problem(hopper, torch.bfloat16, shape, H, c_z), "alphafold")
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("keep_bytes", [KEEP, RECOMPUTE])
 def test_one_row_more_is_the_librarys(hopper, keep_bytes):
     inputs = problem(hopper, torch.bfloat16, (2, 129, 450, 32))
