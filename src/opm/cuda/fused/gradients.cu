@@ -18,9 +18,9 @@ using fused::Cursor, fused::kConsumerWarps, fused::Ring;
 using gradient_tiles::kInner, gradient_tiles::kLong, gradient_tiles::kOuters;
 
 constexpr int kHalfTile = gradient_tiles::kTileSize / 2, kHalfBytes = 2 * kHalfTile;
-constexpr int kStages = 3;
+constexpr int kStages = 3, kBlockThreads = 32 * kConsumerWarps + 128;
 
-struct Shared {
+struct Buffers {
   uint16_t stage[kStages][4][kHalfTile];  // x, and then z
   uint16_t y[2][2][2][2][kHalfTile];      // slot, warpgroup, half of r, tile
   Ring<kStages> stages;
@@ -77,7 +77,7 @@ __device__ void for_each_run(const Contraction& sum, const Task& task, Visit vis
 
 class Loader {
  public:
-  __device__ explicit Loader(Shared& shared) : shared_(shared) {}
+  __device__ explicit Loader(Buffers& shared) : shared_(shared) {}
 
   __device__ void load(const Contraction& sum, const Task& task) {
     for_each_run(sum, task, [&](int chunk, int first, int count) {
@@ -120,14 +120,14 @@ class Loader {
     ++ys_.count;
   }
 
-  Shared& shared_;
+  Buffers& shared_;
   Cursor<kStages> stages_;
   Cursor<2> ys_;
 };
 
 class Consumer {
  public:
-  __device__ explicit Consumer(Shared& shared) : shared_(shared) {}
+  __device__ explicit Consumer(Buffers& shared) : shared_(shared) {}
 
   // The lines of the sides' x and y run along r, and those of their z along p and q. W's are the
   // other way round.
@@ -231,7 +231,7 @@ class Consumer {
     }
   }
 
-  Shared& shared_;
+  Buffers& shared_;
   const int warp_ = uniform_warp_index();
   const hopper::Place first_stage_{shared_.stage}, first_y_{shared_.y[0][warp_ / 4]};
   Cursor<kStages> stages_;
@@ -240,11 +240,11 @@ class Consumer {
 
 #endif
 
-__global__ void __launch_bounds__(fused::kThreads, 1)
+__global__ void __launch_bounds__(kBlockThreads, 1)
     fused_gradients(const __grid_constant__ FusedGradientsJob job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) unsigned char memory[];
-  auto& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<Buffers*>(memory);
   if (threadIdx.x == 0) {
     shared.stages.initialise(1, kConsumerWarps);
     shared.ys.initialise(1, kConsumerWarps);
@@ -278,8 +278,8 @@ __global__ void __launch_bounds__(fused::kThreads, 1)
 }  // namespace
 
 void launch_fused_gradients(const Queue& queue, const FusedGradientsJob& job) {
-  static_assert(sizeof(Shared) <= 227 << 10);
-  cuda::launch<fused_gradients>(queue, {job.blocks, fused::kThreads, sizeof(Shared)}, job);
+  static_assert(sizeof(Buffers) <= 227 << 10);
+  cuda::launch<fused_gradients>(queue, {job.blocks, kBlockThreads, sizeof(Buffers)}, job);
 }
 
 }  // namespace scifuse::opm
