@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.modules import module as modules
 
+from scifuse._adapters.torch import HOST
 from scifuse.nn import ParticleFilterStep
 
 
@@ -81,6 +82,14 @@ def test_a_parametrised_matrix_is_used(step, inputs):
 class Negated(torch.nn.Module):
     def forward(self, matrix):
         return -matrix
+
+
+@pytest.mark.parametrize("particles", [50, 1024, 5000])
+def test_the_quick_ways_to_allocate_give_the_same(monkeypatch, device, step, particles):
+    inputs = [torch.randn(16, *own, device=device) for own in [(particles, 3), (particles,), (2,)]]
+    expected = step(*inputs, 7)
+    monkeypatch.setattr(HOST, "allocates_quickly", True)
+    assert same(step(*inputs, 7), expected)
 
 
 def test_an_unsupported_type_is_named(step, inputs):

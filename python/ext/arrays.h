@@ -91,6 +91,9 @@ class Host {
   // Calls run(resources) without the GIL.
   template <class Run>
   void run(std::size_t workspace_bytes, Run run) const {
+    // Asking torch for a small one would take a fortieth of a small step's time.
+    if (torch_ && torch_->allocates_quickly && !device_.is_cuda() && workspace_bytes <= kStackBytes)
+      return run_on_stack(run);
     const Output workspace = workspace_bytes > 0 || rehearses_
                                  ? allocate({static_cast<int64_t>(workspace_bytes)}, DType::uint8)
                                  : Output{};
@@ -100,6 +103,15 @@ class Host {
   }
 
  private:
+  static constexpr std::size_t kStackBytes = 64 << 10;
+
+  template <class Run>
+  [[gnu::noinline]] static void run_on_stack(Run run) {
+    std::byte workspace[kStackBytes];
+    const WithoutGil released;
+    run(Resources{workspace});
+  }
+
   void use(const TorchHost& torch);
 
   const TorchHost* torch_ = nullptr;

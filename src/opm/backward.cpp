@@ -301,7 +301,7 @@ class Backward {
                   {1, 2 * p_.padded_hidden, pitch},
                   {0, pitch}}}});
     if (!call_.moments.data) return;
-    DeriveJob job{call_.summed_moments, pitch};
+    DeriveJob job{call_.summed_moments, pitch, call_.cell.rounds.blocks > 0};
     std::copy_n(to.begin(), kOutWeight, job.to);
     std::copy_n(type.begin(), kOutWeight, job.type);
     steps_.derive(job);

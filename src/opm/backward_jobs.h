@@ -43,6 +43,12 @@ struct CellRounds {
   int blocks;  // 0 if rounds do not serve the call
   float* moment_parts;
 
+  // The moments lie as a product's lanes hold them, in tiles of 16 rows x 8 columns.
+  static SCIFUSE_INLINE int index(int row, int column, int rows) {
+    const int tile = column / 8 * (rows / 16) + row / 16, lane = row % 8 * 4 + column % 8 / 2;
+    return (32 * tile + lane) * 4 + row % 16 / 8 * 2 + column % 2;
+  }
+
   // Two smaller blocks overlap each other's barriers, but each needs the weights.
   static int warps(int padded_channels) {
     return padded_channels <= kMostWarps / 2 * kChannelsPerWarp ? kMostWarps / 2 : kMostWarps;
@@ -123,7 +129,8 @@ struct SumJobs {
 struct DeriveJob {
   const void* moments;  // [2, padded H, pitch]
   int pitch;
-  void* to[6];  // in the order of Weights; null if not wanted
+  bool from_rounds;  // they lie as CellRounds::index() says
+  void* to[6];       // in the order of Weights; null if not wanted
   DType type[6];
 
   // What the hidden channels have added to channel c of the norm's two gradients.
@@ -135,12 +142,16 @@ struct DeriveJob {
   template <class T, class Real>
   SCIFUSE_INLINE void add_entry(const Problem& p, int row, int c, Sums& sums) const {
     const int side = row < p.hidden ? 0 : 1, h = row - side * p.hidden;
-    const Real* own =
-        static_cast<const Real*>(moments) + int64_t{side * p.padded_hidden + h} * pitch;
+    const auto own = [&](int column) {
+      const int line = side * p.padded_hidden + h;
+      return static_cast<const Real*>(
+          moments)[from_rounds ? CellRounds::index(line, column, 2 * p.padded_hidden)
+                               : int64_t{line} * pitch + column];
+    };
     const auto read = [](const void* array, int64_t index) {
       return array ? convert<Real>(static_cast<const T*>(array)[index]) : Real(0);
     };
-    const Real moment = own[c], total = own[p.padded_channels];
+    const Real moment = own(c), total = own(p.padded_channels);
     const Real weight = read(p.weights.weight[side], int64_t{h} * p.padded_channels + c);
     sums.gain += weight * moment;
     sums.shift += weight * total;

@@ -35,13 +35,15 @@ Path choose_path(const Plan& forward, const Problem& p, std::optional<Path> pref
   const double per_element = bytes * (bytes == 2 ? 90.0 : 8.0), rows = larger(p.side[0].count, 1);
   const double S = p.depth, H = p.padded_hidden, c_z = p.padded_pair_channels,
                L = gradient_tiles::kLong;
-  const double shallow = S * H * c_z * (2 + (6 * per_element + 3 * H) / rows),
-               general = H * H * (3 * S + 2 * c_z + 6 * per_element),
-               fused = H * H * 6 * L * round_up(columns, gradient_tiles::kInner) /
-                           round_up(columns, 8) +
-                       (L - S) * H * 12 * per_element / rows;
-  if (fusable && fused < smaller(shallow, general)) return Path::fused;
-  return shallow < general ? Path::shallow : Path::general;
+  const double shallow = S * H * c_z * (2 + (6 * per_element + 3 * H) / rows);
+  // Unless nearly all of its columns are padding, the fused kernel beats the library.
+  if (fusable && columns > 8) {
+    const double fused =
+        H * H * 5 * L * round_up(columns, gradient_tiles::kInner) / round_up(columns, 8) +
+        (L - S) * H * 12 * per_element / rows;
+    return shallow < fused ? Path::shallow : Path::fused;
+  }
+  return shallow < H * H * (3 * S + 2 * c_z + 6 * per_element) ? Path::shallow : Path::general;
 }
 
 Problem sizes_for(const BackwardPlan& plan, const BackwardArgs& args) {

@@ -24,14 +24,16 @@ class CellGradients {
         sides_(p, job, places) {}
 
   __device__ void run() {
+    // Both reads are long ones, so the first is awaited only after the second.
+    Eight<Real> given[4];
+    sides_.load(0, given);
     cells_.measure(top_ < job_.count, top_ + 1 < job_.count);
-    SCIFUSE_UNROLL
-    for (int side = 0; side < 2; ++side) unmask(side, 0, first_hidden_[side]);
+    unmask(0, given, first_hidden_);
     SCIFUSE_NO_UNROLL
     for (int hidden = 32; Runs == 0 && hidden < p_.padded_hidden; hidden += 32) {
-      Operand<T> stored[2];
-      SCIFUSE_UNROLL
-      for (int side = 0; side < 2; ++side) unmask(side, hidden, stored);
+      Operand<T> stored[2][2];
+      sides_.load(hidden, given);
+      unmask(hidden, given, stored);
     }
     if (job_.wants_moments) {
       const int t = lane_in_quad();
@@ -77,14 +79,15 @@ class CellGradients {
     return static_cast<T*>(job_.unmasked) + (int64_t{top_ + half} * 2 + side) * p_.padded_hidden;
   }
 
-  __device__ void unmask(int side, int hidden, Operand<T> (&operands)[2]) const {
-    Eight<T> two[2];
-    sides_.load(side, hidden, cells_.weight, two);
+  __device__ void unmask(int hidden, const Eight<Real> (&given)[4],
+                         Operand<T> (&operands)[2][2]) const {
     SCIFUSE_UNROLL
-    for (int half = 0; half < 2; ++half) {
+    for (int k = 0; k < 4; ++k) {
+      const int side = k / 2, half = k % 2;
+      const Eight<T> own = sides_.unmask(given[k], cells_.weight[half]);
       if (own_hidden(hidden) < p_.padded_hidden && (job_.wants_moments || hidden > 0))
-        store_vector(unmasked(side, half), own_hidden(hidden), two[half]);
-      operands[half] = Operand<T>(two[half]);
+        store_vector(unmasked(side, half), own_hidden(hidden), own);
+      operands[side][half] = Operand<T>(own);
     }
   }
 
@@ -163,8 +166,6 @@ __global__ void __launch_bounds__(kCellThreads<T, In, Runs>, 1)
   for_own_tasks(job.padded / 16, [&](unsigned group) {
     const auto first = static_cast<int>(16 * group);
     const CellPlaces places(p, job, first);
-    // Both of the first reads are long ones, so the second is started before the first is awaited.
-    places.prefetch<T, In>(p, job);
     CellGradients<T, In, Runs, decltype(transposed)>(p, job, transposed, places, first).run();
   });
 }

@@ -9,7 +9,6 @@ namespace scifuse::opm {
 // Each lane finds one cell, and its place in one side's gradient.
 class CellPlaces {
  public:
-  CellPlaces() = default;
   __device__ CellPlaces(const Problem& p, const CellJob& job, int first) {
     const Cell cell = job.cell(p, first + lane_index() % 16);
     msa_ = p.offset_of(p.msa, cell);
@@ -17,31 +16,7 @@ class CellPlaces {
     side_ = job.side_offset(p, lane_index() / 16, cell);
   }
 
-  // As far as 256 channels, and 32 hidden ones.
-  template <class T, class In>
-  __device__ void prefetch(const Problem& p, const CellJob& job) const {
-    constexpr int kSector = 32 / sizeof(In);
-    const int side = lane_index() / 16;
-    const In* channels = static_cast<const In*>(p.msa.data) + msa_;
-    SCIFUSE_NO_UNROLL
-    for (int c = side * kSector; c < smaller(p.channels, 256) && p.msa_in_vectors; c += 2 * kSector)
-      prefetch_to_l2(channels + c);
-    if (p.mask.data) prefetch_to_l2(static_cast<const char*>(p.mask.data) + mask_ * p.mask_bytes);
-    if (side_ < 0) return;
-    // Where residues are the last axis, eight cells share a sector of each hidden channel.
-    const int bytes = job.side_type[side] == p.operand_type ? sizeof(T) : sizeof(Accumulator<T>);
-    const int64_t stride = p.side[side].hidden_stride * bytes;
-    const int h = stride == bytes ? 0 : lane_index() % 8;
-    const char* from = static_cast<const char*>(job.side[side]) + side_ * bytes + h * stride;
-    SCIFUSE_UNROLL
-    for (int k = 0; k < kHidden; k += 8, from += 8 * stride) {
-      if (k >= p.padded_hidden) break;
-      prefetch_to_l2(from);
-      if (job.side_parts[side] > 1) prefetch_to_l2(from + job.part_stride[side] * bytes);
-    }
-  }
-
-  // The rest are for the quad's two neighbouring cells.
+  // These are for the quad's two neighbouring cells.
   template <class AnyCells>
   __device__ AnyCells cells(const Problem& p) const {
     return {p, {of(msa_, 0), of(msa_, 1)}, {of(mask_, 0), of(mask_, 1)}};
@@ -70,24 +45,28 @@ class SideGradients {
 
   static __device__ int own_hidden(int first) { return first + 8 * lane_in_quad(); }
 
-  // The lane's of the 32 from `hidden`, times the cells' weights.
-  __device__ void load(int side, int hidden, const Real (&weight)[2], Eight<T> (&to)[2]) const {
+  // The lane's of the 32 from `hidden`: two cells of one side, and then of the other.
+  __device__ void load(int hidden, Eight<Real> (&x)[4]) const {
     const int h = own_hidden(hidden);
-    Eight<Real> x[2] = {part(side, 0, 0, h), part(side, 1, 0, h)};
+    SCIFUSE_UNROLL
+    for (int k = 0; k < 4; ++k) x[k] = part(k / 2, k % 2, 0, h);
     if constexpr (std::is_same_v<T, BFloat16>) {
       SCIFUSE_NO_UNROLL
-      for (int index = 1; index < job_.side_parts[side]; ++index) {
-        const Eight<Real> more[2] = {part(side, 0, index, h), part(side, 1, index, h)};
+      for (int index = 1; index < larger(job_.side_parts[0], job_.side_parts[1]); ++index) {
+        Eight<Real> more[4];
         SCIFUSE_UNROLL
-        for (int e = 0; e < 16; ++e) x[e / 8].element[e % 8] += more[e / 8].element[e % 8];
+        for (int k = 0; k < 4; ++k)
+          more[k] = index < job_.side_parts[k / 2] ? part(k / 2, k % 2, index, h) : Eight<Real>{};
+        SCIFUSE_UNROLL
+        for (int e = 0; e < 32; ++e) x[e / 8].element[e % 8] += more[e / 8].element[e % 8];
       }
     }
+  }
+
+  static __device__ Eight<T> unmask(Eight<Real> x, Real weight) {
     SCIFUSE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      SCIFUSE_UNROLL
-      for (Real& value : x[half].element) value = weight[half] == 0 ? 0 : value * weight[half];
-      to[half] = round_to<T>(x[half]);
-    }
+    for (Real& value : x.element) value = weight == 0 ? 0 : value * weight;
+    return round_to<T>(x);
   }
 
  private:

@@ -59,8 +59,11 @@ class WarpCells {
     // Neighbouring quads then store to different banks.
     const int row = 16 * warp_index() + quad_index() % 2 * 4 + quad_index() / 2;
     T* const own = round.standardised + row * round.pitch + 8 * lane_in_quad();
+    // Both reads are long ones, so the first is awaited only after the second.
+    Eight<float> given[4];
+    sides_.load(0, given);
     cells_.measure(top_ < job_.count, top_ + 1 < job_.count);
-    load_sides(round.unmasked + row * kUnmaskedPitch);
+    unmask(given, round.unmasked + row * kUnmaskedPitch);
 
     float mean[2] = {}, along[2] = {};
     cells_.standardise([&](int first, const Eight<float>(&x)[2]) {
@@ -78,24 +81,18 @@ class WarpCells {
   }
 
  private:
-  __device__ void load_sides(T* row) {
+  __device__ void unmask(const Eight<float> (&given)[4], T* row) {
     SCIFUSE_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      Eight<T> two[2];
-      sides_.load(side, 0, cells_.weight, two);
+    for (int k = 0; k < 4; ++k) {
+      const int side = k / 2, half = k % 2, h = sides_.own_hidden(0);
+      const Eight<T> own = sides_.unmask(given[k], cells_.weight[half]);
+      hidden_[side][half] = Operand<T>(own);
+      // The store wants them in other registers than the products, which would move them each time.
       SCIFUSE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        hidden_[side][half] = Operand<T>(two[half]);
-        // The store wants them in other registers than the products, which would move them each
-        // time.
-        SCIFUSE_UNROLL
-        for (uint32_t& word : hidden_[side][half].word)
-          word = __shfl_sync(kFullWarp, word, lane_index());
-        if (sides_.own_hidden(0) >= p_.padded_hidden) continue;
-        store_shared(
-            row + 8 * half * kUnmaskedPitch + side * p_.padded_hidden + sides_.own_hidden(0),
-            two[half]);
-      }
+      for (uint32_t& word : hidden_[side][half].word)
+        word = __shfl_sync(kFullWarp, word, lane_index());
+      if (h < p_.padded_hidden)
+        store_shared(row + 8 * half * kUnmaskedPitch + side * p_.padded_hidden + h, own);
     }
   }
 
@@ -169,24 +166,16 @@ __device__ void add_moments(const Problem& p, const CellJob& job, const Round<T>
   constexpr int kTiles = CellRounds::kChannelsPerWarp / 2 + 1;
   const int first_row = uniform_warp_index() % 4 * 16, first_column = uniform_warp_index() / 4 * 8;
   if (first_row >= 2 * p.padded_hidden) return;
-  const int64_t row = int64_t{blockIdx.x} * 2 * p.padded_hidden + first_row + quad_index();
-  float* const part = job.rounds.moment_parts + row * round.pitch + 2 * lane_in_quad();
-  const auto for_each_tile = [&](auto visit) {
-    SCIFUSE_UNROLL
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const int column = first_column + tile * 2 * warp_count();
-      if (column <= p.padded_channels) visit(tile, column);
-    }
-  };
-  const auto place = [&](int half, int column) -> float2& {
-    return *reinterpret_cast<float2*>(part + 8 * half * round.pitch + column);
-  };
+  const int rows = 2 * p.padded_hidden, step = 2 * warp_count();
+  float4* const part = reinterpret_cast<float4*>(
+      job.rounds.moment_parts + int64_t{blockIdx.x} * rows * round.pitch +
+      CellRounds::index(first_row + quad_index(), first_column + 2 * lane_in_quad(), rows));
+  const auto exists = [&](int tile) { return first_column + tile * step <= p.padded_channels; };
   // They are added last, since the tensor cores would truncate them.
-  float2 before[kTiles][2] = {};
-  if (accumulate) {
-    for_each_tile([&](int tile, int column) {
-      before[tile][0] = place(0, column), before[tile][1] = place(1, column);
-    });
+  float4 before[kTiles] = {};
+  SCIFUSE_UNROLL
+  for (int tile = 0; tile < kTiles; ++tile) {
+    if (accumulate && exists(tile)) before[tile] = __ldcg(part + tile * step * rows / 4);
   }
 
   float sums[kTiles][4] = {};
@@ -205,21 +194,29 @@ __device__ void add_moments(const Problem& p, const CellJob& job, const Round<T>
       top.word[k] = (k < 2 ? low : high)[k % 2 * 2];
       bottom.word[k] = (k < 2 ? low : high)[k % 2 * 2 + 1];
     }
-    for_each_tile([&](int tile, int column) {
-      Operand<T> columns;
-      load_transposed(columns.word, channels + column);
-      mma(sums[tile], top, bottom, columns);
-    });
+    // Three at a time, whose loads overlap. Those past the last repeat it.
+    SCIFUSE_UNROLL
+    for (int tile = 0; tile < kTiles; tile += 3) {
+      if (!exists(tile)) break;
+      Operand<T> columns[3];
+      SCIFUSE_UNROLL
+      for (int k = 0; k < 3; ++k)
+        load_transposed(columns[k].word,
+                        channels + smaller(first_column + (tile + k) * step, p.padded_channels));
+      SCIFUSE_UNROLL
+      for (int k = 0; k < 3; ++k) mma(sums[tile + k], top, bottom, columns[k]);
+    }
     hidden += 32 * kUnmaskedPitch;
     channels += 32 * round.pitch;
   }
-  for_each_tile([&](int tile, int column) {
-    SCIFUSE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      place(half, column) = {before[tile][half].x + sums[tile][2 * half],
-                             before[tile][half].y + sums[tile][2 * half + 1]};
-    }
-  });
+  SCIFUSE_UNROLL
+  for (int tile = 0; tile < kTiles; ++tile) {
+    const float* sum = sums[tile];
+    const float4 own = before[tile];
+    if (exists(tile))
+      __stcg(part + tile * step * rows / 4,
+             {own.x + sum[0], own.y + sum[1], own.z + sum[2], own.w + sum[3]});
+  }
 }
 
 template <class T>
@@ -256,25 +253,17 @@ __global__ void __launch_bounds__(32 * CellRounds::kMostWarps, 1)
   round.pitch = job.pitch;
 
   await_previous_kernel();
+  prepare(p, job, round);
+  __syncthreads();
 
-  // The first turn only fetches ahead and prepares.
-  const int first = static_cast<int>(blockIdx.x) * cells, own = 16 * uniform_warp_index();
-  CellPlaces next{};
+  const int first = static_cast<int>(blockIdx.x) * cells;
   SCIFUSE_NO_UNROLL
-  for (int top = first - stride; top < job.padded; top += stride) {
-    const CellPlaces places = next;
-    if (top + stride < job.padded) {
-      next = {p, job, top + stride + own};
-      next.prefetch<T, In>(p, job);
-    }
-    if (top < first) {
-      prepare(p, job, round);
-    } else {
-      WarpCells<T, In, Dense>(p, job, places, top + own).run(round);
-      if (!job.wants_moments) continue;
-      __syncthreads();
-      add_moments(p, job, round, job.accumulate || top > first);
-    }
+  for (int top = first; top < job.padded; top += stride) {
+    const int own = top + 16 * uniform_warp_index();
+    WarpCells<T, In, Dense>(p, job, CellPlaces(p, job, own), own).run(round);
+    if (!job.wants_moments) continue;
+    __syncthreads();
+    add_moments(p, job, round, job.accumulate || top > first);
     __syncthreads();
   }
 }
