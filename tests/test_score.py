@@ -59,7 +59,7 @@ def local_level(Q, R):
 def test_the_niles_score(device, dtype):
     exact, errors = {"Q": 3.752243e-4, "R": 9.816645e-4}, []
     for count in (500, 8000):
-        given = leaves(device, (32,), Q=[[3000.0]], R=[[10_000.0]])
+        given = leaves(device, (64,), Q=[[3000.0]], R=[[10_000.0]])
         result = smc.filter(local_level(**given), NILE, num_particles=count, key=0, dtype=dtype)
         found = gradients(result.log_likelihood, given)
         errors.append([np.sqrt(((found[n] - exact[n]) ** 2).mean()) for n in exact])
