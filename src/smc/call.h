@@ -89,10 +89,14 @@ inline int64_t workspaces(const Plan& plan) {
 // Such a thread takes filters of few particles many at a time (cpu/packed.h).
 inline constexpr int kPackedFilters = 32, kPackedParticles = 12;
 
-inline bool is_packed(const Plan& plan) {
-  return !plan.device.is_cuda() && plan.path == Path::resident &&
-         plan.num_particles <= kPackedParticles &&
-         plan.batch.count() >= kPackedFilters * plan.filters_at_once;
+template <class Real>
+bool is_packed(const Plan& plan, const Job& job) {
+  if (plan.device.is_cuda() || plan.path != Path::resident || plan.num_particles > kPackedParticles)
+    return false;
+  // Each place prepares the model for itself. A round saves the time of about this many numbers.
+  constexpr int kSavedByRound = 48;
+  const int64_t rounds = larger(job.model<Real>(plan.model_width).scratch_size / kSavedByRound, 1);
+  return plan.batch.count() >= rounds * kPackedFilters * plan.filters_at_once;
 }
 
 template <class Real>
@@ -100,7 +104,8 @@ Workspace<Real> lay_out(Arena& arena, const Plan& plan, const Job& job) {
   const bool cuda = plan.device.is_cuda(), wide = plan.model_width == 0;
   Workspace<Real> work{};
   if (cuda && plan.path == Path::resident) return work;
-  const int64_t places = is_packed(plan) ? kPackedFilters : plan.filters_at_once / workspaces(plan),
+  const int64_t places = is_packed<Real>(plan, job) ? kPackedFilters
+                                                    : plan.filters_at_once / workspaces(plan),
                 tiles = ceil_div(plan.num_particles, kTile);
   if (wide || !cuda)
     work.scratch_pitch = round_up(job.model<Real>(plan.model_width).scratch_size, 32);

@@ -89,6 +89,18 @@ TEST(SeriesPlan, OneLargeFilterFillsTheCard) {
   }
 }
 
+TEST(StepPlan, TheCpuPacksTinyFiltersOnlyWhereThatRepaysPreparingMoreModels) {
+  const auto packs = [](int64_t B, int64_t D) {
+    const auto bytes = [&](int64_t filters) {
+      return step({.threads = 1}, filters, 2, D).workspace_bytes;
+    };
+    return bytes(B) > bytes(1);
+  };
+  EXPECT_TRUE(packs(110, 2));
+  EXPECT_FALSE(packs(110, 53));
+  EXPECT_TRUE(packs(2768, 9));
+}
+
 TEST(Outputs, OnAGpuAreRefusedUnlessAligned) {
   alignas(16) std::array<float, 2> room{};
   const smc::StepArgs args{model(4, DType::float32), array({8, 4}), array({8}), array({2})};

@@ -70,7 +70,7 @@ void for_each_round(const Call<IoType, Real>& call, const Body& body) {
     return;
   }
   // Small filters are claimed about a tile's worth at a time.
-  const bool packed = is_packed(plan);
+  const bool packed = is_packed<Real>(plan, call.job);
   const int64_t places = packed ? kPackedFilters : 1,
                 share = packed ? places
                                : std::clamp<int64_t>(filters / (8 * plan.filters_at_once), 1,
