@@ -21,7 +21,9 @@ def assert_same_on_every_path(run):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(("count", "size"), [(1, 1), (2, 2), (3, 3), (5, 4), (12, 1), (2, 7)])
+@pytest.mark.parametrize(
+    ("count", "size"), [(1, 1), (2, 2), (3, 3), (5, 4), (12, 1), (2, 7), (4, 9), (7, 5), (2, 18)]
+)
 @pytest.mark.parametrize("common_noise", [False, True])
 def test_steps_and_series(dtype, count, size, common_noise):
     """Neighbours differ in what is missing, whether R is correlated, and whether they fail."""

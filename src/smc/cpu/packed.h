@@ -23,15 +23,21 @@ class PackedDraws {
         !io.streams.rows || &io.streams.of(first_item) == &io.streams.of(first_item + places - 1);
     Stream stream = io.stream(first_item);
     stream.time += steps;
-    particles_ = alike && normals ? io.num_particles : 0;
+    groups_ = ceil_div(io.state_size, 4);
+    // More would fill enough of a filter's own batches.
+    each_ = alike && normals && io.num_particles * groups_ <= kPackedParticles
+                ? io.num_particles * groups_
+                : 0;
     has_uniforms_ = alike && uniforms && io.resampling.scheme == Scheme::systematic &&
                     !io.resampling.uniform.data;
-    if (particles_ > 0) {
+    if (each_ > 0) {
       for_batches<Real>(stream, io.common_noise, [&]<class W>(const Philox<W>& philox, int place) {
-        for (int k = 0; k < particles_; ++k)
-          draw_wholes(philox, {W(k)}, 0, normals_ + place / V::size * particles_ + k);
+        auto* to = normals_ + place / V::size * each_;
+        for (int k = 0; k < io.num_particles; ++k) {
+          for (int group = 0; group < groups_; ++group) draw_wholes(philox, {W(k)}, group, to++);
+        }
       });
-      make_normal(normals_, kPackedFilters / V::size * particles_);
+      make_normal(normals_, kPackedFilters / V::size * each_);
     }
     if (!has_uniforms_) return;
     for_batches<double>(stream, io.common_noise, [&]<class W>(const Philox<W>& philox, int place) {
@@ -41,10 +47,9 @@ class PackedDraws {
 
   // Null if they were not drawn.
   Rows<Real> normals(uint32_t place, int state_size) const {
-    if (particles_ == 0) return {};
-    return {
-        reinterpret_cast<const Real*>(normals_ + place / V::size * particles_) + place % V::size,
-        4 * V::size, V::size, state_size};
+    if (each_ == 0) return {};
+    return {reinterpret_cast<const Real*>(normals_ + place / V::size * each_) + place % V::size,
+            groups_ * 4 * int{V::size}, V::size, state_size};
   }
 
   // Resampling::offset().
@@ -64,7 +69,7 @@ class PackedDraws {
     }
   }
 
-  int particles_ = 0;
+  int groups_ = 0, each_ = 0;  // fours of normals, for a particle and for a filter
   bool has_uniforms_ = false;
   V normals_[kPackedFilters / V::size * kPackedParticles][4];
   double uniforms_[kPackedFilters];

@@ -158,7 +158,7 @@ struct Series {
   // The same, a stage at a time for all of the round's filters.
   void weigh_packed(Draws& draws) const {
     const int places = static_cast<int>(round.places);
-    draws.draw(io, round.first_item, places, step, step >= 0 && model.advance_few, true);
+    draws.draw(io, round.first_item, places, step, step >= 0 && model.takes_normals, true);
     round.for_each_filter([&](uint32_t place, uint32_t item) {
       Real* const own = log_weights(place, 0);
       if (step < 0) {

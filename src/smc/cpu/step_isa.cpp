@@ -122,7 +122,7 @@ struct Step {
       cpu::load_log_weights<CompiledArch>(io, item, 0, own[place]);
     });
     draws.draw(io, round.first_item, places, 0,
-               io.out_particles && model.advance_few && !io.normals.data, io.resample);
+               io.out_particles && model.takes_normals && !io.normals.data, io.resample);
     if (io.out_particles) {
       if (io.log_likelihood) sum_into(1);
       round.for_each_filter([&](uint32_t place, uint32_t item) {

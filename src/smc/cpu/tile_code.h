@@ -16,6 +16,8 @@ struct TileCode : Functions<Real> {
   // That of packed.h, or null if the model has none.
   decltype(Functions<Real>::advance) advance_few = nullptr;
 
+  bool takes_normals = false;  // one for each component, which may then be drawn for it
+
   // The quicker of the two for a task.
   SCIFUSE_INLINE auto advance_for(const TileTask<Real>& task, bool packed) const {
     return packed && advance_few && task.normals.data ? advance_few : this->advance;

@@ -25,6 +25,7 @@ TileCode<Real> tile_code(const Job& job, int width) {
   if (custom && width == 12) return beside<12>(*custom);
   return with_model<Real>(width, [&]<class M>() {
     TileCode<Real> code = beside<M::kWidth>(custom ? *custom : kFunctions<CompiledArch, M>);
+    code.takes_normals = !custom;
     if constexpr (M::kWidth > 0 && M::kWidth <= 4) {
       if (!custom) code.advance_few = advance_few<CompiledArch, M>;
     }
