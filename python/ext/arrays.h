@@ -91,7 +91,7 @@ class Host {
   // Calls run(resources) without the GIL.
   template <class Run>
   void run(std::size_t workspace_bytes, Run run) const {
-    // Asking torch for a small one would take a fortieth of a small step's time.
+    // Asking torch for a small one would take a microsecond, a tenth of the smallest step.
     if (torch_ && torch_->allocates_quickly && !device_.is_cuda() && workspace_bytes <= kStackBytes)
       return run_on_stack(run);
     const Output workspace = workspace_bytes > 0 || rehearses_

@@ -30,7 +30,6 @@ TorchHost::TorchHost(nb::handle torch)
       is_neg_(tensor_.attr("is_neg")),
       requires_grad_(tensor_, "requires_grad"),
       is_meta_(tensor_, "is_meta"),
-
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       threads_(torch.attr("get_num_threads")),
       forward_ad_(torch.attr("autograd").attr("forward_ad")) {

@@ -28,7 +28,8 @@ class TorchHost {
   // `like` is on `device`.
   nb::object empty(nb::handle like, Device device, const Shape& shape, DType dtype) const;
 
-  // False to allocate as `new_empty` does, which torch's deterministic mode fills with NaN.
+  // False to allocate everything, even a workspace that would fit the stack, as `new_empty` does.
+  // torch's deterministic mode then fills it with NaN.
   bool allocates_quickly = true;
 
  private:

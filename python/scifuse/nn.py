@@ -69,7 +69,7 @@ class ParticleFilterStep(nn.Module):
         return outputs[0], outputs[1]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A module's own call is a fifth of a small step's time.
+        # A module's own call is a tenth of a small step's time.
         if not is_dynamo_compiling() and (found := _STEP.call(self, args, kwargs)):
             return found
         return super().__call__(*args, **kwargs)

@@ -78,12 +78,6 @@ void for_each_round(const Call<IoType, Real>& call, const Body& body) {
   std::array<bool, kMaxThreads> reused{};
   parallel_for(ceil_div(filters, share), static_cast<int>(plan.filters_at_once),
                [&](int64_t task, int thread) {
-                 // They are in the caller's cache, and would come over a line at a time.
-                 if (thread > 0 && !reused[thread]) {
-                   prefetch(&call, sizeof call);
-                   prefetch(&plan, sizeof plan);
-                   if (call.params) prefetch(call.params, sizeof(LinearGaussianParams));
-                 }
                  const Workspace<Real> work = call.workspace(thread);
                  const int64_t end = smaller((task + 1) * share, filters);
                  for (int64_t item = task * share; item < end; item += places) {
