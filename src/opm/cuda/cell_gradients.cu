@@ -1,9 +1,8 @@
-// The backward pass's CellJob. A warp takes 16 cells. With u the gradient of their standardised
-// channels x, the alignment's is (u - mean(u) - x mean(u x)) / deviation. So u is computed twice,
-// first for the two means, which costs less than keeping it for any number of channels.
+// The backward pass's CellJob. A warp takes 16 cells.
 #include "opm/cuda/cell_places.cuh"
 #include "opm/cuda/cells.cuh"
 #include "opm/cuda/kernels.h"
+#include "opm/cuda/norm_gradient.cuh"
 #include "opm/cuda/result.cuh"
 
 namespace scifuse::opm {
@@ -25,15 +24,14 @@ class CellGradients {
 
   __device__ void run() {
     // Both reads are long ones, so the first is awaited only after the second.
-    Eight<Real> given[4];
-    sides_.load(0, given);
+    sides_.load(0);
     cells_.measure(top_ < job_.count, top_ + 1 < job_.count);
-    unmask(0, given, first_hidden_);
+    unmask(0, first_hidden_);
     SCIFUSE_NO_UNROLL
     for (int hidden = 32; Runs == 0 && hidden < p_.padded_hidden; hidden += 32) {
       Operand<T> stored[2][2];
-      sides_.load(hidden, given);
-      unmask(hidden, given, stored);
+      sides_.load(hidden);
+      unmask(hidden, stored);
     }
     if (job_.wants_moments) {
       const int t = lane_in_quad();
@@ -41,7 +39,7 @@ class CellGradients {
                    round_to<T>(Eight<Real>{{Real(t % 2 == 0)}}));
     }
 
-    Real mean[2] = {}, along[2] = {};
+    NormGradient<T> norm;
     SCIFUSE_UNROLL
     for (const bool again : {false, true}) {
       cells_.standardise([&](int first, Eight<Real>(&x)[2]) {
@@ -52,26 +50,18 @@ class CellGradients {
         }
         if (!job_.msa_gradient) return;
         Eight<Real> u[2];
-        back_project(first, u);
-        if (again) return write_msa_gradient(first, u, x, mean, along);
+        find_u(first, u);
+        if (!again) return norm.add(u, x);
         SCIFUSE_UNROLL
-        for (int e = 0; e < 16; ++e) {
-          mean[e % 2] += u[e % 2].element[e / 2];
-          along[e % 2] += u[e % 2].element[e / 2] * x[e % 2].element[e / 2];
-        }
+        for (int half = 0; half < 2; ++half)
+          write_msa_gradient(first, half, norm(half, u[half], x[half]));
       });
       if (again || !job_.msa_gradient) return;
-      SCIFUSE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        mean[half] = quad_sum(mean[half]) * static_cast<Real>(p_.channel_share);
-        along[half] = quad_sum(along[half]) * static_cast<Real>(p_.channel_share);
-      }
+      norm.conclude(cells_, static_cast<Real>(p_.channel_share));
     }
   }
 
  private:
-  static __device__ int own_hidden(int first) { return SideGradients<T>::own_hidden(first); }
-
   __device__ T* standardised(int half) const {
     return static_cast<T*>(job_.standardised) + int64_t{top_ + half} * job_.pitch;
   }
@@ -79,16 +69,13 @@ class CellGradients {
     return static_cast<T*>(job_.unmasked) + (int64_t{top_ + half} * 2 + side) * p_.padded_hidden;
   }
 
-  __device__ void unmask(int hidden, const Eight<Real> (&given)[4],
-                         Operand<T> (&operands)[2][2]) const {
-    SCIFUSE_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      const int side = k / 2, half = k % 2;
-      const Eight<T> own = sides_.unmask(given[k], cells_.weight[half]);
-      if (own_hidden(hidden) < p_.padded_hidden && (job_.wants_moments || hidden > 0))
-        store_vector(unmasked(side, half), own_hidden(hidden), own);
+  __device__ void unmask(int hidden, Operand<T> (&operands)[2][2]) const {
+    const int h = sides_.own_hidden(hidden);
+    sides_.unmask(cells_.weight, [&](int side, int half, const Eight<T>& own) {
+      if (h < p_.padded_hidden && (job_.wants_moments || hidden > 0))
+        store_vector(unmasked(side, half), h, own);
       operands[side][half] = Operand<T>(own);
-    }
+    });
   }
 
   __device__ void clear_masked(Eight<Real> (&x)[2]) const {
@@ -99,29 +86,23 @@ class CellGradients {
   }
 
   // The lane's eight of the 32 channels of u from `first`. Those past the last are zero.
-  __device__ void back_project(int first, Eight<Real> (&u)[2]) const {
+  __device__ void find_u(int first, Eight<Real> (&u)[2]) const {
     const auto gain = widen(load_vector<T>(p_.weights.norm_weight, cells_.own_channel(first)));
     Real sum[4][4] = {};
-    const auto add = [&](int side, int hidden, const Operand<T>& top, const Operand<T>& bottom) {
-      SCIFUSE_UNROLL
-      for (int tile = 0; tile < 4; ++tile) {
-        const int c = first + interleaved_column<4>(tile, quad_index());
-        mma(sum[tile], top, bottom, Operand<T>(transposed_.load(side, c, own_hidden(hidden))));
-      }
+    const auto add = [&](int side, int h, const Operand<T>(&hidden)[2]) {
+      back_project(sum, hidden, [&](int c) { return transposed_.load(side, first + c, h); });
     };
     SCIFUSE_UNROLL
-    for (int side = 0; side < 2; ++side)
-      add(side, 0, first_hidden_[side][0], first_hidden_[side][1]);
+    for (int side = 0; side < 2; ++side) add(side, sides_.own_hidden(0), first_hidden_[side]);
     // The lane stored the rest itself.
     SCIFUSE_NO_UNROLL
     for (int k = 2; Runs == 0 && k / 2 * 32 < p_.padded_hidden; ++k) {
-      const int side = k % 2, hidden = k / 2 * 32;
+      const int side = k % 2, h = sides_.own_hidden(k / 2 * 32);
       const auto stored = [&](int half) {
-        return own_hidden(hidden) < p_.padded_hidden
-                   ? load_vector<T>(unmasked(side, half), own_hidden(hidden))
-                   : round_to<T>(Eight<Real>{});
+        return Operand<T>(h < p_.padded_hidden ? load_vector<T>(unmasked(side, half), h)
+                                               : round_to<T>(Eight<Real>{}));
       };
-      add(side, hidden, Operand<T>(stored(0)), Operand<T>(stored(1)));
+      add(side, h, {stored(0), stored(1)});
     }
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -131,27 +112,17 @@ class CellGradients {
     }
   }
 
-  __device__ void write_msa_gradient(int first, Eight<Real> (&u)[2], const Eight<Real> (&x)[2],
-                                     const Real (&mean)[2], const Real (&along)[2]) const {
-    SCIFUSE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Real scale = cells_.weight[half] == 0 ? 0 : cells_.scale[half];
-      SCIFUSE_UNROLL
-      for (int e = 0; e < 8; ++e)
-        u[half].element[e] =
-            (u[half].element[e] - mean[half] - x[half].element[e] * along[half]) * scale;
-      if (top_ + half >= job_.count) continue;
-      store_channels(static_cast<In*>(job_.msa_gradient) + job_.msa_offset(p_, top_ + half),
-                     Runs > 0 ? 32 * Runs : p_.channels, cells_.own_channel(first),
-                     round_to<In>(u[half]));
-    }
+  __device__ void write_msa_gradient(int first, int half, const Eight<Real>& values) const {
+    if (top_ + half >= job_.count) return;
+    store_channels(static_cast<In*>(job_.msa_gradient) + job_.msa_offset(p_, top_ + half),
+                   Runs > 0 ? 32 * Runs : p_.channels, cells_.own_channel(first),
+                   round_to<In>(values));
   }
 
   const Problem& p_;
   const CellJob& job_;
   const Matrices& transposed_;
   int top_;  // the first of the quad's two neighbouring cells
-
   Cells<T, In, Runs> cells_;
   SideGradients<T> sides_;
   Operand<T> first_hidden_[2][2];  // side, half

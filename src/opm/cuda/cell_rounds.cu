@@ -1,5 +1,4 @@
 // The backward pass's CellJob in 16 bits, where a round of a block's cells fits its shared memory.
-// The algebra is that of cell_gradients.cu.
 //
 // A warp takes 16 cells, and leaves their standardised channels and their sides' gradients in
 // shared memory. After a barrier it sums, over the whole round, 16 rows of the moments by every few
@@ -7,6 +6,7 @@
 #include "opm/cuda/cell_places.cuh"
 #include "opm/cuda/cells.cuh"
 #include "opm/cuda/kernels.h"
+#include "opm/cuda/norm_gradient.cuh"
 #include "opm/cuda/result.cuh"
 
 namespace scifuse::opm {
@@ -20,21 +20,19 @@ constexpr bool kFoldsGain = std::is_same_v<T, BFloat16>;
 
 // Left to itself, the compiler moves these 16 bytes in pieces.
 template <class T>
-__device__ Eight<T> load_shared(const T* from) {
+__device__ Eight<T> load_eight(const T* shared) {
   uint4 words;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(shared_address(from))
+               : "r"(shared_address(shared))
                : "memory");
   return reinterpret_cast<const Eight<T>&>(words);
 }
 
 template <class T>
-__device__ void store_shared(T* to, const Eight<T>& value, bool kept = true) {
-  const uint4 words = kept ? reinterpret_cast<const uint4&>(value) : uint4{};
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)), "r"(words.x),
-               "r"(words.y), "r"(words.z), "r"(words.w)
-               : "memory");
+__device__ void store_eight(T* shared, const Eight<T>& value, bool kept = true) {
+  store_shared(reinterpret_cast<uint32_t*>(shared),
+               kept ? reinterpret_cast<const Packed<T>&>(value) : Packed<T>{});
 }
 
 template <class T>
@@ -52,99 +50,83 @@ class WarpCells {
       : p_(p),
         job_(job),
         top_(first + 2 * quad_index()),
-        cells_(places.cells<Cells<T, In, 0, Dense>>(p)),
+        cells_(places.cells<decltype(cells_)>(p)),
         sides_(p, job, places) {}
 
   __device__ void run(const Round<T>& round) {
     // Neighbouring quads then store to different banks.
     const int row = 16 * warp_index() + quad_index() % 2 * 4 + quad_index() / 2;
-    T* const own = round.standardised + row * round.pitch + 8 * lane_in_quad();
     // Both reads are long ones, so the first is awaited only after the second.
-    Eight<float> given[4];
-    sides_.load(0, given);
+    sides_.load(0);
     cells_.measure(top_ < job_.count, top_ + 1 < job_.count);
-    unmask(given, round.unmasked + row * kUnmaskedPitch);
+    unmask(round.unmasked + row * kUnmaskedPitch);
 
-    float mean[2] = {}, along[2] = {};
+    T* const own = round.standardised + row * round.pitch + cells_.own_channel(0);
+    NormGradient<T> norm;
     cells_.standardise([&](int first, const Eight<float>(&x)[2]) {
       SCIFUSE_UNROLL
       for (int half = 0; half < 2; ++half)
-        store_shared(own + 8 * half * round.pitch + first, round_to<T>(x[half]),
-                     cells_.weight[half] != 0);
+        store_eight(own + 8 * half * round.pitch + first, round_to<T>(x[half]),
+                    cells_.weight[half] != 0);
       if (!job_.msa_gradient) return;
-      back_project(round, first, [&](int half, int e, float u) {
-        mean[half] += u;
-        along[half] = fmaf(u, x[half].element[e], along[half]);
-      });
+      Eight<float> u[2];
+      find_u(round, first, u);
+      norm.add(u, x);
     });
-    if (job_.msa_gradient) write_msa_gradient(round, own, mean, along);
+    if (!job_.msa_gradient) return;
+    norm.conclude(cells_, static_cast<float>(p_.channel_share));
+    write_msa_gradient(round, own, norm);
   }
 
  private:
-  __device__ void unmask(const Eight<float> (&given)[4], T* row) {
-    SCIFUSE_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      const int side = k / 2, half = k % 2, h = sides_.own_hidden(0);
-      const Eight<T> own = sides_.unmask(given[k], cells_.weight[half]);
+  __device__ void unmask(T* row) {
+    const int h = sides_.own_hidden(0);
+    sides_.unmask(cells_.weight, [&](int side, int half, const Eight<T>& own) {
       hidden_[side][half] = Operand<T>(own);
       // The store wants them in other registers than the products, which would move them each time.
       SCIFUSE_UNROLL
       for (uint32_t& word : hidden_[side][half].word)
         word = __shfl_sync(kFullWarp, word, lane_index());
       if (h < p_.padded_hidden)
-        store_shared(row + 8 * half * kUnmaskedPitch + side * p_.padded_hidden + h, own);
-    }
+        store_eight(row + 8 * half * kUnmaskedPitch + side * p_.padded_hidden + h, own);
+    });
   }
 
-  // Calls visit(half, e, u) for the lane's eight of the 32 channels from `first`.
-  template <class Visit>
-  __device__ void back_project(const Round<T>& round, int first, Visit visit) const {
+  // The lane's eight of the 32 channels from `first`.
+  __device__ void find_u(const Round<T>& round, int first, Eight<float> (&u)[2]) const {
     float sum[4][4] = {};
-    T* const own = round.weights + (first + interleaved_column<4>(0, quad_index())) * kHidden +
-                   8 * lane_in_quad();
     SCIFUSE_UNROLL
-    for (int k = 0; k < 8; ++k) {
-      const int side = k / 4, tile = k % 4;
-      mma(sum[tile], hidden_[side][0], hidden_[side][1],
-          Operand<T>(load_shared(own + (side * p_.padded_channels + 2 * tile) * kHidden)));
+    for (int side = 0; side < 2; ++side) {
+      const T* const own =
+          round.weights + (side * p_.padded_channels + first) * kHidden + sides_.own_hidden(0);
+      back_project(sum, hidden_[side], [&](int c) { return load_eight(own + c * kHidden); });
     }
     const auto gain = widen(load_vector<T>(p_.weights.norm_weight, cells_.own_channel(first)));
     SCIFUSE_UNROLL
-    for (int k = 0; k < 16; ++k) {
-      const int e = k / 4 * 2 + k % 2;
-      visit(k / 2 % 2, e, sum[k / 4][k % 4] * (kFoldsGain<T> ? 1 : gain.element[e]));
+    for (int half = 0; half < 2; ++half) {
+      u[half] = row_of<4>(sum, half);
+      SCIFUSE_UNROLL
+      for (int e = 0; e < 8; ++e) u[half].element[e] *= kFoldsGain<T> ? 1 : gain.element[e];
     }
   }
 
-  __device__ void write_msa_gradient(const Round<T>& round, T* own, float (&mean)[2],
-                                     float (&along)[2]) const {
-    float scale[2];
-    SCIFUSE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const bool live = cells_.weight[half] != 0;
-      const float share = -static_cast<float>(p_.channel_share) * cells_.scale[half],
-                  all_u = quad_sum(mean[half]), all_along = quad_sum(along[half]);
-      scale[half] = live ? cells_.scale[half] : 0;
-      mean[half] = live ? all_u * share : 0;
-      along[half] = live ? all_along * share : 0;
-    }
+  __device__ void write_msa_gradient(const Round<T>& round, const T* own,
+                                     const NormGradient<T>& norm) const {
     In* const to = static_cast<In*>(job_.msa_gradient) + job_.msa_offset(p_, top_);
     SCIFUSE_NO_UNROLL
     for (int first = 0; first < p_.padded_channels; first += 32) {
-      Eight<float> x[2] = {widen(load_shared(own + first)),
-                           widen(load_shared(own + 8 * round.pitch + first))};
-      back_project(round, first, [&](int half, int e, float u) {
-        float& value = x[half].element[e];
-        value = fmaf(u, scale[half], fmaf(value, along[half], mean[half]));
-      });
+      const Eight<float> x[2] = {widen(load_eight(own + first)),
+                                 widen(load_eight(own + 8 * round.pitch + first))};
+      Eight<float> u[2];
+      find_u(round, first, u);
       SCIFUSE_UNROLL
       for (int half = 0; half < 2; ++half) {
+        const auto values = round_to<In>(norm(half, u[half], x[half]));
         if (top_ + half >= job_.count) continue;
         if constexpr (Dense) {
-          store_vector(to + half * p_.channels, cells_.own_channel(first), round_to<In>(x[half]));
+          store_vector(to + half * p_.channels, cells_.own_channel(first), values);
         } else {
-          store_channels(to + half * p_.channels, p_.channels, cells_.own_channel(first),
-                         round_to<In>(x[half]));
+          store_channels(to + half * p_.channels, p_.channels, cells_.own_channel(first), values);
         }
       }
     }
@@ -153,7 +135,6 @@ class WarpCells {
   const Problem& p_;
   const CellJob& job_;
   int top_;  // the first of the quad's two neighbouring cells
-
   Cells<T, In, 0, Dense> cells_;
   SideGradients<T> sides_;
   Operand<T> hidden_[2][2];  // side, half
@@ -223,8 +204,8 @@ template <class T>
 __device__ void prepare(const Problem& p, const CellJob& job, const Round<T>& round) {
   const int threads = static_cast<int>(blockDim.x), thread = static_cast<int>(threadIdx.x);
   if (thread < threads / 2) {
-    store_shared(round.standardised + thread * round.pitch + p.padded_channels,
-                 round_to<T>(Eight<float>{{1}}));
+    store_eight(round.standardised + thread * round.pitch + p.padded_channels,
+                round_to<T>(Eight<float>{{1}}));
   }
   const int size = p.padded_channels * kHidden;
 #pragma unroll 2
@@ -237,7 +218,7 @@ __device__ void prepare(const Problem& p, const CellJob& job, const Round<T>& ro
       Eight<float> row = widen(load_vector<T>(job.transposed[side], e));
       SCIFUSE_UNROLL
       for (float& value : row.element) value *= gain;
-      store_shared(round.weights + side * size + e, round_to<T>(row));
+      store_eight(round.weights + side * size + e, round_to<T>(row));
     }
   }
 }
@@ -257,10 +238,13 @@ __global__ void __launch_bounds__(32 * CellRounds::kMostWarps, 1)
   __syncthreads();
 
   const int first = static_cast<int>(blockIdx.x) * cells;
+
   SCIFUSE_NO_UNROLL
   for (int top = first; top < job.padded; top += stride) {
     const int own = top + 16 * uniform_warp_index();
+
     WarpCells<T, In, Dense>(p, job, CellPlaces(p, job, own), own).run(round);
+
     if (!job.wants_moments) continue;
     __syncthreads();
     add_moments(p, job, round, job.accumulate || top > first);

@@ -277,8 +277,8 @@ inline constexpr int kCellThreads = sizeof(T) > 2 || Runs > 4 ? 256
                                                               : 384;
 
 // Calls body.template operator()<T, In, Runs>(), with Runs of at most `Most`. Eight leave half the
-// warps, and gain only in the fused path's projection.
-template <int Most = 4, class Body>
+// warps, and gain only in a projection.
+template <int Most, class Body>
 void with_cell_form(const Problem& p, const Body& body) {
   with_types(p.operand_type, p.msa_type, [&]<class T, class In>() {
     const auto is = [&](int runs) {
