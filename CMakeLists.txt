@@ -57,7 +57,7 @@ add_library(scifuse STATIC
   src/runtime/batch.cpp src/runtime/checks.cpp src/runtime/device.cpp src/runtime/threads.cpp
   src/smc/covariance.cpp src/smc/inputs.cpp src/smc/model_params.cpp src/smc/plan.cpp
   src/smc/run.cpp src/smc/validate.cpp
-  src/opm/backward.cpp src/opm/backward_plan.cpp src/opm/fused_gradients.cpp src/opm/paths.cpp
+  src/opm/backward.cpp src/opm/backward_layout.cpp src/opm/backward_plan.cpp src/opm/fused_gradients.cpp src/opm/paths.cpp
   src/opm/setup.cpp src/opm/layout.cpp src/opm/plan.cpp src/opm/run.cpp src/opm/validate.cpp
   src/opm/cpu/gemm.cpp)
 target_link_libraries(scifuse PUBLIC scifuse_flags Threads::Threads PRIVATE openblas ${CMAKE_DL_LIBS})
@@ -84,7 +84,7 @@ if(SCIFUSE_CUDA)
   set(smc_kernels step_float32 step_float64 series_float32 series_float64)
   set(opm_kernels cell_gradients cell_rounds derive finish fold pack pairs pairs_small project
     scale_gradient single_row sum_parts fused/float fused/gradients fused/half fused/project_tiles
-    fused/quantise fused/survey)
+    fused/quantise fused/survey fused/weight_gradient)
   foreach(family smc opm)
     list(TRANSFORM ${family}_kernels REPLACE ".+" "src/${family}/cuda/\\0.cu")
     add_library(scifuse_${family}_kernels OBJECT ${${family}_kernels})
@@ -94,7 +94,7 @@ if(SCIFUSE_CUDA)
   endforeach()
   target_compile_options(scifuse_smc_kernels PRIVATE ${SCIFUSE_GPU_FLAGS})
   target_sources(scifuse PRIVATE src/runtime/cuda.cpp src/runtime/launch.cpp src/runtime/nvrtc.cpp
-    src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp)
+    src/runtime/tensor_map.cpp src/opm/cuda/gemm.cpp src/opm/cuda/run.cpp)
   target_include_directories(scifuse SYSTEM PRIVATE "${CUTLASS_INCLUDE}")
   target_link_libraries(scifuse PRIVATE CUDA::cudart_static)
 endif()

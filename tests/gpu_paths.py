@@ -129,7 +129,8 @@ def outer_products(path, training):
     from opm_reference import DTYPES, ours, problem
 
     shapes = ((1, 1, 70, 64), (2, 3, 21, 40), (1, 5, 150, 64), (1, 70, 37, 64), (1, 70, 69, 256))
-    deep = [((1, 130, 37, 64), torch.bfloat16)]  # past the fused backward pass
+    # Past the fused backward pass, and past one block of the 8-bit columns.
+    deep = [(shape, torch.bfloat16) for shape in ((1, 130, 69, 64), (1, 520, 9, 8))]
     for shape, dtype in [*itertools.product(shapes, DTYPES), *deep]:
         msa, mask, weights = problem("cpu", dtype, shape, c_z=72)
         msa, *weights = (own.cuda().requires_grad_(training) for own in (msa, *weights))

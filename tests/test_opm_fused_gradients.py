@@ -68,8 +68,9 @@ def test_nothing_is_kept_until_the_library_needs_it(hopper, compiled):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [((3, 14), (0, 200)), ((0, 200), (129, 160))])
-def test_separate_ranges(hopper, rows, columns):
-    msa, mask, weights = problem(hopper, torch.bfloat16, (2, 100, 200, 32))
+@pytest.mark.parametrize("depth", [100, 140])
+def test_separate_ranges(hopper, rows, columns, depth):
+    msa, mask, weights = problem(hopper, torch.bfloat16, (2, depth, 200, 32))
 
     def block(*inputs):
         return plain(*inputs)[:, slice(*rows), slice(*columns)]

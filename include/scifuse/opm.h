@@ -93,7 +93,8 @@ struct BackwardArgs {
 struct BackwardPlan {
   Plan forward;
   Path path = Path::general;
-  Shape msa_shape;  // of its gradient, which has every batch axis of the result
+  bool fuses_weight = false;  // on the general path, W's gradient stores no outer product
+  Shape msa_shape;            // of its gradient, which has every batch axis of the result
   Block block;
   std::size_t workspace_bytes = 0;
 };

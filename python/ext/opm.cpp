@@ -114,12 +114,10 @@ std::size_t bytes_to_keep(const nb::tuple& arrays, const Options& options, int64
   return opm::plan(given.args, properties_of(given.args.msa.device), given.prefer).kept_bytes;
 }
 
-// Up to this depth, a GPU's backward pass has no use for a kept outer product.
 int fused_depth(int gpu, std::string_view products, int64_t hidden, int64_t pair_channels) {
-  const bool fuses = gpu < cuda_device_count() &&
-                     opm::can_fuse_gradients(properties_of({gpu}), dtype_named(products), hidden,
-                                             pair_channels, preferences().opm);
-  return fuses ? opm::gradient_tiles::kLong : 0;
+  if (gpu >= cuda_device_count()) return 0;
+  return opm::fused_depth(properties_of({gpu}), dtype_named(products), hidden, pair_channels,
+                          preferences().opm);
 }
 
 }  // namespace

@@ -2,7 +2,8 @@
 // each pair's scale:
 //
 //   general   dW = g' O and dO = g W; then da = b dO' and db = a dO. A block is whole rows of
-//             pairs, so that it finishes its own part of da, which takes the place of a.
+//             pairs, so that it finishes its own part of da, which takes the place of a. On
+//             Hopper one kernel may compute O again and take dW from it.
 //   shallow   with F = W b, da = F g' and dF = a g; then dW = dF' b and db = dF W. A block is whole
 //             columns, and F lies as [h, s, item, j, c].
 //   fused     as general, but one kernel takes all the pairs, and stores neither O nor dO.
@@ -83,7 +84,8 @@ class Backward {
     if (!call_.scale.scaled) return;
     FusedGradientsJob job = call_.fused;
     job.side[0].y.data = job.side[1].x.data = job.weight.z.data = call_.scale.scaled;
-    if (std::exchange(job.items, p_.items) != p_.items) share_weight_gradient(job);
+    job.items = p_.items;
+    share_weight_gradient(job);
     job.accumulate = std::exchange(weight_parts_, job.weight.parts) > 0;
     steps_.fuse(job);
   }
@@ -110,6 +112,10 @@ class Backward {
 
   void add_out_weight(const ScaleJob& job) {
     const PairBlock& block = job.block;
+    if (const Parts& parts = call_.out_weight; call_.fuses_weight) {
+      return steps_.fuse_weight(p_, {block, job.scaled, static_cast<float*>(parts.data),
+                                     parts.count, std::exchange(weight_parts_, parts.count) > 0});
+    }
     const int64_t rows = int64_t{block.items} * job.padded_rows;
     const int64_t width = int64_t{call_.outer_hidden} * call_.outer_hidden;
     Matrix g{job.widened ? job.widened : job.scaled, types_.outer, c_z_, block.pitch * c_z_};
@@ -285,7 +291,7 @@ class Backward {
                   {p_.pair_channels, p_.hidden, p_.hidden},
                   {shallow() ? H_ : hidden * hidden, shallow() ? c_z_ * H_ : hidden},
                   call_.kept_blocked ? call_.outer_hidden : 0,
-                  fused()};
+                  fused() || call_.fuses_weight};
     steps_.sum({{weight,
                  {call_.out_bias.data,
                   to[kOutBias],

@@ -20,6 +20,7 @@ struct Parts {
 struct BackwardCall : Setup {
   Path path;
   Block block;
+  bool fuses_weight;
   EachInput<void*> gradients;
   std::array<DType, 8> weight_types;
   const void* kept;
@@ -54,6 +55,7 @@ class BackwardSteps {
   virtual void scale(const Problem& p, const ScaleJob& job) = 0;
   virtual void single_row(const Problem& /*p*/, const SingleRowJob& /*job*/) {}  // a GPU's only
   virtual void fuse(const FusedGradientsJob& /*job*/) {}                         // likewise
+  virtual void fuse_weight(const Problem& /*p*/, const WeightGradientJob& /*job*/) {}  // likewise
   virtual void cells(const Problem& p, const CellJob& job) = 0;
   virtual void sum(const SumJobs& jobs) = 0;
   virtual void derive(const DeriveJob& job) = 0;

@@ -33,6 +33,19 @@ struct SingleRowJob {
   int blocks;      // for each item; 0 if the job does not serve the call
 };
 
+// On Hopper, in bfloat16: a block's share of W's gradient, without its outer products being stored.
+struct WeightGradientJob {
+  // A cluster takes two k of this many rows at a time, and has a part for each of its warpgroups.
+  static constexpr int kGroups = kHidden / 2, kClusterRows = 8, kPartsOfCluster = 2 * kClusterTiles;
+  static constexpr int kPartSize = kTileChannels * kHidden * kHidden;
+
+  PairBlock block;     // of whole rows
+  const void* scaled;  // as ScaleJob leaves it
+  float* to;           // [parts, 128 channels, k, h]
+  int parts;
+  bool accumulate;
+};
+
 // In 16 bits, a GPU's block holds a round of CellJob's two arrays in shared memory, 16 cells for
 // each warp, and sums its own part of the moments.
 struct CellRounds {

@@ -40,12 +40,12 @@ struct FusedGradientsJob {
   bool accumulate;                         // adds to W's parts
 };
 
-// Of any depth up to gradient_tiles::kLong.
-bool can_fuse_gradients(const DeviceProperties& device, DType products, int64_t hidden,
-                        int64_t pair_channels, std::optional<Path> prefer);
+// The greatest depth that it serves, or 0. Up to it, no outer product is worth keeping.
+int fused_depth(const DeviceProperties& device, DType products, int64_t hidden,
+                int64_t pair_channels, std::optional<Path> prefer);
 
 // The sizes and the numbers of parts, for a whole round of padded sides. The caller gives it
-// arrays.
+// arrays, and then shares the weight's steps.
 FusedGradientsJob plan_fused_gradients(const Problem& p, int multiprocessors);
 
 // Sets `weight_steps`, for the job's `items`.

@@ -23,12 +23,13 @@ SCIFUSE_INLINE int place_of(int outer, int inner) {
   return inner % kInner / 8 * 16 + outer % 2 * 8 + inner % 8;
 }
 
-SCIFUSE_INLINE int64_t in_tile(int64_t tile, int line, int element) {
-  return tile * kTileSize + swizzled(line, element / 8) + element % 8;
+SCIFUSE_INLINE int64_t in_tile(int64_t tile, int line, int element, int lines = kLong) {
+  return tile * lines * kLine + swizzled(line, element / 8) + element % 8;
 }
 
-SCIFUSE_INLINE int64_t index_in_a(const Projected& a, int64_t item, int s, int i, int h) {
-  return in_tile((item * a.padded + i) / 2, s, place_of(i, h));
+// For cuda/fused/weight_gradient.cu a tile of a may have any number of lines.
+SCIFUSE_INLINE int64_t index_in_a(const Problem& p, int64_t item, int s, int i, int h) {
+  return in_tile((item * p.side[0].padded + i) / 2, s, place_of(i, h), p.padded_depth);
 }
 
 SCIFUSE_INLINE int64_t index_in_b(const Projected& b, int64_t item, int s, int j, int k) {

@@ -102,12 +102,12 @@ Plan plan(const Args& args, const DeviceProperties& device, std::optional<Path> 
   plan.block = choose_block(plan, p, items);
   plan.int8 = args.allow_int8 && plan.path == Path::fused && p.padded_hidden == kHidden &&
               (p.depth >= kLeastInt8Depth || prefer == Path::fused) && p.depth <= kMostInt8Depth;
-  // float16 cannot hold a raw sum, so it has nothing to keep.
   const Types types(plan);
-  const bool needless =
-      p.depth <= gradient_tiles::kLong &&
-      can_fuse_gradients(device, plan.product_dtype, p.hidden, p.pair_channels, prefer);
-  if (plan.path != Path::shallow && !needless && !args.allow_int8 && types.outer == types.operand &&
+  const bool needed =
+      plan.path != Path::shallow &&
+      p.depth > fused_depth(device, plan.product_dtype, p.hidden, p.pair_channels, prefer);
+  // float16 cannot hold a raw sum, so it has nothing to keep.
+  if (needed && !args.allow_int8 && types.outer == types.operand &&
       pairs <= args.keep_bytes / p.hidden / p.hidden) {
     const int64_t bytes = bytes_to_keep(plan, p, items);
     plan.kept_bytes = bytes <= args.keep_bytes ? bytes : 0;

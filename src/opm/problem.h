@@ -46,7 +46,9 @@ struct Projected {
   // Where `values` keeps an entry, on all but the fused path. Residues come in groups.
   int group;
   int64_t item_stride, depth_stride, group_stride, residue_stride, hidden_stride;
-  bool tiled;  // `values` lie as in gradient_tiles.h, and only their gradient at those strides
+  // The same as gradient_tiles.h has them, or null. If this is `values`, only their gradient lies
+  // at those strides.
+  void* tiles;
 
   SCIFUSE_INLINE int64_t offset(int64_t item, int s, int residue) const {
     const int whole = residue < group ? 0 : residue / group;

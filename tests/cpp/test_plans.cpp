@@ -158,6 +158,18 @@ TEST(OpmBackwardPlan, IsFusedWhereItsPaddingCostsLittle) {
   EXPECT_GT(opm::plan(args, kAmpere).kept_bytes, 0U);
 }
 
+TEST(OpmBackwardPlan, FusesTheWeightsGradientUnlessItIsKeptOrMostlyPadding) {
+  EXPECT_TRUE(backward(1024, 768, kEverything).fuses_weight);
+  EXPECT_FALSE(backward(1024, 70, kEverything).fuses_weight);
+
+  opm::BackwardArgs args{alignment(1024, 256, DType::bfloat16),
+                         array({256, 256, 128}, DType::bfloat16), kEverything};
+  EXPECT_FALSE(opm::plan(args, kAmpere).fuses_weight);
+  EXPECT_FALSE(opm::plan(args, kHopper, opm::Path::general).fuses_weight);
+  args.forward.keep_bytes = 1 << 30;
+  EXPECT_FALSE(opm::plan(args, kHopper).fuses_weight);
+}
+
 TEST(OpmBackwardPlan, MemoryIsBoundedAndFollowsWhatIsWanted) {
   EXPECT_EQ(backward(1, 768, kEverything).path, opm::Path::shallow);
   EXPECT_EQ(backward(1024, 768, kEverything).path, opm::Path::general);

@@ -83,7 +83,6 @@ def _room_to_keep(
     if (
         msa.is_cuda
         and out_weight.ndim == 2
-        and dtype is torch.bfloat16
         and depth <= _fused_depth(msa.device.index, dtype, int(H), int(out_weight.shape[0]))
     ):
         return 0

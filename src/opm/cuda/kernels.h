@@ -32,6 +32,7 @@ void launch_fused_float(const Queue& queue, const Problem& p, const FusedSpace& 
 void launch_scale_gradient(const Queue& queue, const Problem& p, const ScaleJob& job);
 void launch_single_row(const Queue& queue, const Problem& p, const SingleRowJob& job);
 void launch_fused_gradients(const Queue& queue, const FusedGradientsJob& job);
+void launch_weight_gradient(const Queue& queue, const Problem& p, const WeightGradientJob& job);
 void launch_cell_gradients(const Queue& queue, const Problem& p, const CellJob& job);
 void launch_cell_rounds(const Queue& queue, const Problem& p, const CellJob& job);
 void launch_sum_parts(const Queue& queue, DType accumulator, const SumJobs& jobs);

@@ -10,19 +10,19 @@ namespace scifuse::opm {
 namespace {
 
 template <class T, int N>
-__device__ void store_tiled(const Projected& side, int item, int s, int residue, int h,
-                            const Vector<float, N> (&projected)[2]) {
+__device__ void store_tiled(const Problem& p, const Projected& side, int item, int s, int residue,
+                            int h, const Vector<float, N> (&projected)[2]) {
   if (side.hidden_stride == 1) {
     SCIFUSE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      store_vector(side.values, gradient_tiles::index_in_a(side, item, s, residue + half, h),
+      store_vector(side.tiles, gradient_tiles::index_in_a(p, item, s, residue + half, h),
                    round_to<T>(projected[half]));
     }
     return;
   }
   SCIFUSE_UNROLL
   for (int parity = 0; parity < 2; ++parity) {
-    T* const to = static_cast<T*>(side.values) +
+    T* const to = static_cast<T*>(side.tiles) +
                   gradient_tiles::index_in_b(side, item, s, residue, h + parity);
     SCIFUSE_UNROLL
     for (int k = parity; k < N; k += 2) {
@@ -33,32 +33,61 @@ __device__ void store_tiled(const Projected& side, int item, int s, int residue,
   }
 }
 
-template <class T, class Real, int N>
-__device__ void store_side(const Projected& side, int item, int s, int residue, int h,
-                           const Vector<Real, N> (&projected)[2]) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    if (side.tiled) return store_tiled<T>(side, item, s, residue, h, projected);
+// Where one side has the quad's two cells.
+template <class T>
+class Places {
+ public:
+  using Real = Accumulator<T>;
+
+  __device__ Places(const Problem& p, const Projected& side, const Segment& task, int residue)
+      : values_(static_cast<T*>(side.values) + side.offset(task.item, task.s, residue)),
+        counts_(static_cast<char*>(side.counts) +
+                ((int64_t{task.item} * p.padded_depth + task.s) * side.padded + residue) *
+                    (has_short_terms(p) ? 2 : sizeof(Real))),
+        hidden_stride_(side.hidden_stride),
+        residue_stride_(static_cast<int>(side.residue_stride)),
+        cells_(side.padded - residue) {}
+
+  __device__ bool exist() const { return cells_ > 0; }
+
+  template <int N>
+  __device__ void store(int h, const Vector<Real, N> (&projected)[2]) const {
+    if (hidden_stride_ == 1) {
+      store_vector(values_, h, round_to<T>(projected[0]));
+      if (cells_ > 1) store_vector(values_, residue_stride_ + h, round_to<T>(projected[1]));
+      return;
+    }
+    T* column = values_ + h * hidden_stride_;
+    SCIFUSE_UNROLL
+    for (int k = 0; k < N; ++k, column += hidden_stride_) {
+      store_vector(
+          column, 0,
+          round_to<T>(Vector<Real, 2>{{projected[0].element[k], projected[1].element[k]}}));
+    }
   }
-  T* const to = static_cast<T*>(side.values) + side.offset(item, s, residue);
-  if (side.hidden_stride == 1) {
-    store_vector(to, h, round_to<T>(projected[0]));
-    if (residue + 1 < side.padded)
-      store_vector(to, side.residue_stride + h, round_to<T>(projected[1]));
-    return;
+
+  __device__ void store_terms(const Problem& p, const Vector<Real, 2>& terms) const {
+    if (has_short_terms(p)) return store_vector(counts_, 0, round_to<T>(terms));
+    static_cast<Real*>(counts_)[0] = terms.element[0];
+    if (cells_ > 1) static_cast<Real*>(counts_)[1] = terms.element[1];
   }
-  T* column = to + h * side.hidden_stride;
-  SCIFUSE_UNROLL
-  for (int k = 0; k < N; ++k, column += side.hidden_stride) {
-    store_vector(column, 0,
-                 round_to<T>(Vector<Real, 2>{{projected[0].element[k], projected[1].element[k]}}));
+
+ private:
+  static __device__ bool has_short_terms(const Problem& p) {
+    return sizeof(T) == 2 && p.term_type == p.operand_type;
   }
-}
+
+  T* values_;
+  void* counts_;
+  int64_t hidden_stride_;
+  int residue_stride_, cells_;
+};
 
 // For `Sides` sides from `first_side`, 8 Tiles of every 32 hidden channels from `first_hidden`.
-template <int Sides, int Tiles, class T, class In, int Runs, class Matrices>
+template <int Sides, int Tiles, class T, class In, int Runs, class Matrices, class PlacesOf>
 __device__ void project_group(const Problem& p, const Segment& task, int first,
                               Cells<T, In, Runs>& cells, const Matrices& matrices, int first_side,
-                              int first_hidden) {
+                              int first_hidden, PlacesOf places_of) {
   using Real = Accumulator<T>;
   const int residue = first + 2 * quad_index(),
             real = task.s < p.depth ? p.side[task.side].count : 0;
@@ -72,17 +101,15 @@ __device__ void project_group(const Problem& p, const Segment& task, int first,
     SCIFUSE_UNROLL
     for (int k = 0; k < Sides; ++k) {
       const Projected& side = p.side[first_side + k];
-      if (!task.serves(first_side + k) || residue >= side.padded || h >= p.padded_hidden) continue;
-      store_side<T>(side, task.item, task.s, residue, h, projected[k]);
-      if (h > 0) continue;
-      const int64_t at = (int64_t{task.item} * p.padded_depth + task.s) * side.padded + residue;
-      const auto terms = cells.count_terms(first_side + k);
-      if (sizeof(T) == 2 && p.term_type == p.operand_type) {
-        store_vector(side.counts, at, round_to<T>(terms));
-      } else {
-        static_cast<Real*>(side.counts)[at] = terms.element[0];
-        if (residue + 1 < side.padded) static_cast<Real*>(side.counts)[at + 1] = terms.element[1];
+      const Places<T> places = places_of(side, residue);
+      if (!task.serves(first_side + k) || !places.exist() || h >= p.padded_hidden) continue;
+      bool plain = true;
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        if (side.tiles) store_tiled<T>(p, side, task.item, task.s, residue, h, projected[k]);
+        plain = side.tiles != side.values;
       }
+      if (plain) places.store(h, projected[k]);
+      if (h == 0) places.store_terms(p, cells.count_terms(first_side + k));
     }
     if (Runs > 0) return;
   }
@@ -111,7 +138,9 @@ __global__ void __launch_bounds__(kCellThreads<T, In, Runs>, 1)
       auto cells = first_cells<T, In, Runs>(p, task);
       SCIFUSE_NO_UNROLL
       for (int first = task.first; first < task.end; first += 16, cells.move_on())
-        project_group<2, 4>(p, task, first, cells, matrices, 0, 0);
+        project_group<2, 4>(
+            p, task, first, cells, matrices, 0, 0,
+            [&](const Projected& side, int residue) { return Places<T>(p, side, task, residue); });
     });
   });
 }
@@ -126,10 +155,14 @@ __global__ void __launch_bounds__(128, sizeof(T) == 8 ? 2 : 4)
   const int first = 16 * static_cast<int>(blockIdx.x);
   const Segment task{static_cast<int>(digits.rest), s, first, first + 16, side, false};
   auto cells = first_cells<T, In, Runs>(p, task);
+  // This is one long chain of instructions, so what can be done before the wait is.
+  const Places<T> places(p, p.side[side], task, first + 2 * quad_index());
+  settle(places);
   prefetch_argument(p);
   await_previous_kernel();
   if (hidden >= p.padded_hidden) return;
-  project_group<1, 1>(p, task, first, cells, staging.in_place(), side, hidden);
+  project_group<1, 1>(p, task, first, cells, staging.in_place(), side, hidden,
+                      [&](const Projected&, int) { return places; });
 }
 
 }  // namespace

@@ -66,6 +66,9 @@ class CudaSteps final : public BackwardSteps {
     launch_single_row(queue_, p, job);
   }
   void fuse(const FusedGradientsJob& job) override { launch_fused_gradients(queue_, job); }
+  void fuse_weight(const Problem& p, const WeightGradientJob& job) override {
+    launch_weight_gradient(queue_, p, job);
+  }
   void cells(const Problem& p, const CellJob& job) override {
     (job.rounds.blocks > 0 ? launch_cell_rounds : launch_cell_gradients)(queue_, p, job);
   }

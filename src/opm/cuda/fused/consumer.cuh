@@ -46,19 +46,6 @@ class Consumer {
  protected:
   using T = typename F::T;
 
-  __device__ hopper::Place acquire_stage() {
-    const unsigned slot = stages_.slot();
-    shared_.stages.full[slot].wait(stages_.phase());
-    ++stages_.count;
-    return first_stage_ + slot * sizeof(shared_.stage[0]);
-  }
-
-  // Frees the stage that was acquired `back` before the last.
-  __device__ void release_stage(int back) {
-    shared_.stages.empty[(stages_.count - 1 - back) % F::kStages].arrive(
-        lane_index(), lane_index() < kClusterTiles);
-  }
-
   __device__ void await_ledger() { shared_.ledgers.full[ledgers_.slot()].wait(ledgers_.phase()); }
   __device__ const Ledger<F>& ledger() const { return shared_.ledger[ledgers_.slot()]; }
 
@@ -106,6 +93,7 @@ class Consumer {
   const FusedSpace& space_;
   Shared<F>& shared_;
   const int warp_ = uniform_warp_index();
+  ClusterStages<F::kStages, uint16_t[F::kStageSize]> stages_{shared_.stages, shared_.stage};
 
  private:
   __device__ void clear_outer(const Tile& tile) const {
@@ -169,8 +157,6 @@ class Consumer {
     }
   }
 
-  const hopper::Place first_stage_{shared_.stage};
-  Cursor<F::kStages> stages_;
   Cursor<2> ledgers_;
 };
 

@@ -47,7 +47,7 @@ class FloatConsumer : public Consumer<F> {
   __device__ void add_products(float (&total)[64], Multiply multiply) {
     hopper::Place stages[3];
     SCIFUSE_UNROLL
-    for (hopper::Place& stage : stages) stage = this->acquire_stage();
+    for (hopper::Place& stage : stages) stage = this->stages_.acquire();
     float sum[64];
     cute::warpgroup_arrive();
     SCIFUSE_UNROLL
@@ -59,7 +59,7 @@ class FloatConsumer : public Consumer<F> {
     cute::warpgroup_wait<0>();
     hopper::pin(sum);
     SCIFUSE_UNROLL
-    for (int back = 2; back >= 0; --back) this->release_stage(back);
+    for (int back = 2; back >= 0; --back) this->stages_.release(back);
     SCIFUSE_UNROLL
     for (int k = 0; k < 64; ++k) total[k] += sum[k];
   }

@@ -8,17 +8,17 @@
 //
 // One thread of a third warpgroup loads. A ring of three stages holds x and z, and a ring of two
 // holds y, which changes only with q. `full` barriers count bytes, and `empty` ones consumer warps.
-#include "opm/cuda/fused/shared.cuh"
+#include "opm/cuda/fused/pipeline.cuh"
 #include "opm/cuda/kernels.h"
 
 namespace scifuse::opm {
 namespace {
 
-using fused::Cursor, fused::kConsumerWarps, fused::Ring;
+using fused::Cursor, fused::kBlockThreads, fused::kConsumerWarps, fused::Ring;
 using gradient_tiles::kInner, gradient_tiles::kLong, gradient_tiles::kOuters;
 
 constexpr int kHalfTile = gradient_tiles::kTileSize / 2, kHalfBytes = 2 * kHalfTile;
-constexpr int kStages = 3, kBlockThreads = 32 * kConsumerWarps + 128;
+constexpr int kStages = 3;
 
 struct Buffers {
   uint16_t stage[kStages][4][kHalfTile];  // x, and then z
@@ -86,7 +86,7 @@ class Loader {
       const Tile *x = tile(sum.x, item, first, task.m_chunk), *z = tile(sum.z, item, first, q);
       SCIFUSE_NO_UNROLL
       for (; count > 0; --count, x += sum.x.outer, z += sum.z.outer, ++stages_.count) {
-        hopper::Barrier& full = claim(shared_.stages, stages_, 2 * sizeof(Tile));
+        hopper::Barrier& full = shared_.stages.claim(stages_, 2 * sizeof(Tile));
         hopper::bulk_copy(shared_.stage[stages_.slot()][0], x, sizeof(Tile), full);
         hopper::bulk_copy(shared_.stage[stages_.slot()][2], z, sizeof(Tile), full);
       }
@@ -101,15 +101,8 @@ class Loader {
            (item * operand.item + outer * operand.outer + inner * operand.inner);
   }
 
-  template <int Size>
-  static __device__ hopper::Barrier& claim(Ring<Size>& ring, Cursor<Size> cursor, int bytes) {
-    ring.empty[cursor.slot()].wait(cursor.phase() ^ 1);
-    ring.full[cursor.slot()].arrive_and_expect_tx(bytes);
-    return ring.full[cursor.slot()];
-  }
-
   __device__ void load_y(const Tile* from, int stride) {
-    hopper::Barrier& full = claim(shared_.ys, ys_, sizeof(shared_.y[0]));
+    hopper::Barrier& full = shared_.ys.claim(ys_, sizeof(shared_.y[0]));
     SCIFUSE_NO_UNROLL
     for (int k = 0; k < kOuters / 2; ++k, from += stride) {
       SCIFUSE_UNROLL

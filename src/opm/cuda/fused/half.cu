@@ -25,7 +25,10 @@ class HalfConsumer : public Consumer<F> {
       SCIFUSE_NO_UNROLL
       for (int slice = 0; slice < kSlices; ++slice) {
         Sum outer[32 * kParts];
-        sum_over_depth(__shfl_sync(kFullWarp, tile.depth, 0), outer);
+        this->stages_.template sum_over_depth<F::kDepth>(
+            __shfl_sync(kFullWarp, tile.depth, 0),
+            [&](bool accumulate) { sum_stage(outer, accumulate); });
+        hopper::pin(outer);
         if ((F::kShrinks || F::kInt8) && slice == 0) this->await_ledger();
         // Each part is turned while the one before it is being multiplied.
         uint32_t operands[kParts][16];
@@ -46,15 +49,8 @@ class HalfConsumer : public Consumer<F> {
   static constexpr int kConsumers = 32 * kConsumerWarps;
   static constexpr int kParts = F::kParts, kSlices = kParts, kOuterSize = 64 * kParts * kSlices;
 
-  // Waits until only `Pending` stages' products are running, and frees the stage before those.
-  template <int Pending>
-  __device__ void retire_stage() {
-    cute::warpgroup_wait<Pending>();
-    this->release_stage(Pending);
-  }
-
   __device__ void sum_stage(Sum (&outer)[32 * kParts], bool accumulate) {
-    const hopper::Place stage = this->acquire_stage();
+    const hopper::Place stage = this->stages_.acquire();
     const hopper::Place a = stage + 2 * kSlab * (this->warp_ / 4), b = stage + 2 * kStageOfA;
     cute::warpgroup_arrive();
     SCIFUSE_UNROLL
@@ -72,18 +68,6 @@ class HalfConsumer : public Consumer<F> {
       }
     }
     cute::warpgroup_commit_batch();
-  }
-
-  // The first stage stands apart so that the compiler sees `outer` is dead until then.
-  __device__ void sum_over_depth(int depth, Sum (&outer)[32 * kParts]) {
-    sum_stage(outer, false);
-    SCIFUSE_NO_UNROLL
-    for (int s = F::kDepth; s < depth; s += F::kDepth) {
-      sum_stage(outer, true);
-      retire_stage<1>();
-    }
-    retire_stage<0>();
-    hopper::pin(outer);
   }
 
   __device__ Vector<float, 2> block(const Sum (&outer)[32 * kParts], int slice, int part, int i,
@@ -144,7 +128,7 @@ class HalfConsumer : public Consumer<F> {
     for (int part = 0; part < kParts; ++part) {
       before(part);
       auto& operand = operands[part];
-      const hopper::Place stage = this->acquire_stage();
+      const hopper::Place stage = this->stages_.acquire();
       hopper::pin(operand);
       cute::warpgroup_arrive();
       SCIFUSE_UNROLL
@@ -155,9 +139,9 @@ class HalfConsumer : public Consumer<F> {
       }
       cute::warpgroup_commit_batch();
       after(part);
-      if (part > 0) retire_stage<1>();
+      if (part > 0) this->stages_.template retire<1>();
     }
-    retire_stage<0>();
+    this->stages_.template retire<0>();
     hopper::pin(channels);
   }
 

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "opm/cuda/mma.cuh"
+#include "runtime/tensor_map.h"
 
 namespace scifuse::opm::hopper {
 
@@ -112,6 +113,21 @@ __device__ inline void bulk_multicast(void* shared, const void* global, int byte
       "l"(global), "r"(bytes), "r"(shared_address(&barrier)),
       "h"(static_cast<uint16_t>((1 << blocks) - 1))
       : "memory");
+}
+
+inline constexpr auto kUsualCaching = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+// The same two for the box of a map that starts `at`.
+__device__ inline void box_copy(void* shared, const CUtensorMap& map, int4 at, Barrier& barrier) {
+  cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&barrier), kUsualCaching, shared,
+                               at.x, at.y, at.z, at.w);
+}
+
+__device__ inline void box_multicast(void* shared, const CUtensorMap& map, int4 at,
+                                     Barrier& barrier, int blocks) {
+  cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, reinterpret_cast<uint64_t*>(&barrier),
+                                         (1 << blocks) - 1, kUsualCaching, shared, at.x, at.y, at.z,
+                                         at.w);
 }
 
 }  // namespace scifuse::opm::hopper

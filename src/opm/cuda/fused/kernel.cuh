@@ -18,42 +18,26 @@
 #include "opm/cuda/fused/loader.cuh"
 #include "opm/cuda/kernels.h"
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#error "Hopper needs 90a-real in CMAKE_CUDA_ARCHITECTURES, in place of 90, native or all"
-#endif
-
 namespace scifuse::opm::fused {
 
 // A consumer is a Consumer<F> with a method run().
 template <class F, template <class> class ConsumerOf>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kBlockThreads, 1)
     fused(const __grid_constant__ Problem p, const __grid_constant__ Job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared<F>*>(memory);
-  if (threadIdx.x == 0) {
-    shared.stages.initialise(1, kClusterTiles * kConsumerWarps);
-    shared.ledgers.initialise(32, 32 * kConsumerWarps);
-    for (Barrier& named : shared.named) named.init(1);
-    cutlass::arch::fence_barrier_init();
-  }
-  __syncthreads();
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
-  await_previous_kernel();
-
-  if (warp_index() < kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_alloc<232>();
-    ConsumerOf<F>(p, job.space, shared).run();
-  } else {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (threadIdx.x == 32 * kConsumerWarps) load_operands(p, job, shared);
-    if (warp_index() == kConsumerWarps + 1) write_ledgers(p, job, shared);
-    __syncwarp();
-  }
-  // The other block may still arrive on this one's barriers.
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
+  run_in_cluster(
+      [&] {
+        shared.stages.initialise(1, kClusterTiles * kConsumerWarps);
+        shared.ledgers.initialise(32, 32 * kConsumerWarps);
+        for (Barrier& named : shared.named) named.init(1);
+      },
+      [&] { ConsumerOf<F>(p, job.space, shared).run(); },
+      [&] {
+        if (threadIdx.x == 32 * kConsumerWarps) load_operands(p, job, shared);
+        if (warp_index() == kConsumerWarps + 1) write_ledgers(p, job, shared);
+      });
 #else
   __trap();
 #endif
@@ -69,7 +53,7 @@ void launch(const Queue& queue, const Problem& p, const FusedSpace& space) {
   // While S is small a narrow band's a stays in L2. Past that, a squarer wave reads the least.
   const int band = p.depth < 2048 ? 4 : 6;
   cuda::launch<fused<F, ConsumerOf>>(
-      queue, {clusters * kClusterTiles, kThreads, sizeof(Shared<F>), kClusterTiles}, p,
+      queue, {clusters * kClusterTiles, kBlockThreads, sizeof(Shared<F>), kClusterTiles}, p,
       Job{space, band});
 }
 

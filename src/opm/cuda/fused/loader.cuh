@@ -14,10 +14,8 @@ __device__ void load_operands(const Problem& p, const Job& job, Shared<F>& share
   // Each block fetches its part of what the cluster shares, for both.
   const auto fill = [&](const uint16_t* own, int own_size, const uint16_t* common,
                         int common_size) {
-    Barrier& full = shared.stages.full[cursor.slot()];
+    Barrier& full = shared.stages.claim(cursor, 2 * (own_size + common_size));
     uint16_t* stage = shared.stage[cursor.slot()];
-    shared.stages.empty[cursor.slot()].wait(cursor.phase() ^ 1);
-    full.arrive_and_expect_tx(2 * (own_size + common_size));
     const int part = common_size / kClusterTiles, first = blockIdx.x % kClusterTiles * part;
     hopper::bulk_multicast(stage + own_size + first, common + first, 2 * part, full, kClusterTiles);
     if (own_size > 0) hopper::bulk_copy(stage, own, 2 * own_size, full);

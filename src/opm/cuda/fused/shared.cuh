@@ -1,15 +1,11 @@
 // The fused kernel's forms, its shared memory, and the order of its tiles.
 #pragma once
 
-#include "opm/cuda/fused/hopper.cuh"
+#include "opm/cuda/fused/pipeline.cuh"
 #include "opm/cuda/fused/tiles.cuh"
 
 namespace scifuse::opm::fused {
 
-using hopper::Barrier;
-
-inline constexpr int kConsumerWarps = 8;
-inline constexpr int kThreads = 32 * kConsumerWarps + 128;
 inline constexpr int kPairs = kTileRows * kTileColumns;
 
 template <class Type, int Parts, bool Int8 = false, bool Wide = false>
@@ -24,26 +20,6 @@ struct Form {
   // All that fit beside the turning buffers, the parked sums and the ledgers.
   static constexpr int kOtherKibibytes = 16 * kPlanes + (Wide ? 64 : 0) + (Int8 ? 15 : 3);
   static constexpr int kStages = (227 - kOtherKibibytes) * 512 / kStageSize;
-};
-
-template <int Size>
-struct Ring {
-  Barrier full[Size], empty[Size];
-
-  __device__ void initialise(int producers, int consumers) {
-    for (int slot = 0; slot < Size; ++slot) {
-      full[slot].init(producers);
-      empty[slot].init(consumers);
-    }
-  }
-};
-
-template <int Size>
-struct Cursor {
-  unsigned count = 0;
-
-  __device__ unsigned slot() const { return count % Size; }
-  __device__ unsigned phase() const { return count / Size % 2; }
 };
 
 struct alignas(16) Tile {

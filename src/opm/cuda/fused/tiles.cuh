@@ -1,7 +1,6 @@
 // The fused kernel's operands are stored exactly as its shared memory holds them, so that a stage
-// is two plain bulk copies. A slab is a swizzled line for each s of a stage.
-// A slice of h is 8 channels, and a slice of k is `parts` times that. Axes, outermost
-// first:
+// is two plain bulk copies. A slab is a swizzled line for each s of a stage. A slice of h is 8
+// channels, and a slice of k is `parts` times that. Axes, outermost first:
 //
 //   a   item, tile of 16 i, slice of h, stage, plane, half of the i, slab (8 i x 8 h)
 //   b   item, tile of 8 j, slice of k, stage, plane, `parts` slabs (8 j x the slice)
