@@ -127,7 +127,8 @@ def test_int8_is_only_a_permission(device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("shape", "c_z"), [((1, 9, 64), 8), ((2, 97, 45, 64), 128), ((1000, 70, 32), 264)]
+    ("shape", "c_z"),
+    [((1, 9, 64), 8), ((2, 97, 45, 64), 128), ((1000, 70, 32), 264), ((7000, 9, 16), 8)],
 )
 def test_int8_on_noise(hopper, dtype, shape, c_z):
     msa, mask, weights = problem(hopper, dtype, shape, c_z=c_z, biases=False)

@@ -22,7 +22,7 @@ __device__ void load_operands(const Problem& p, const Job& job, Shared<F>& share
     ++cursor.count;
   };
   for_each_tile(p, job.band, [&](const Tile& tile) {
-    constexpr int kWeightStages = F::kParts * F::kPlanes;
+    constexpr int kWeightStages = F::kParts * F::kPlanes, kApart = F::kDepth / kStageDepth;
     const int slices = tiling.h_slices() * tiling.k_slices(), shift = tiling.k_slices() - 1;
     const int widths = ceil_div(p.pair_channels, kTileChannels),
               stages = ceil_div(tile.depth, F::kDepth) * F::kPlanes;
@@ -35,7 +35,7 @@ __device__ void load_operands(const Problem& p, const Job& job, Shared<F>& share
         const uint16_t *a = tiling.a(tile.item, tile.row, slice >> shift),
                        *b = tiling.b(tile.item, tile.column, slice & shift);
         SCIFUSE_NO_UNROLL
-        for (int k = 0; k < stages; ++k, a += kStageOfA, b += tiling.stage_of_b())
+        for (int k = 0; k < stages; ++k, a += kApart * kStageOfA, b += kApart * tiling.stage_of_b())
           fill(a, kStageOfA, b, tiling.stage_of_b());
         SCIFUSE_NO_UNROLL
         for (int k = 0; k < together * kWeightStages; ++k) {
