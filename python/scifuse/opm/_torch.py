@@ -74,16 +74,15 @@ def _room_to_keep(
     """
     msa, mask, hidden, out_weight = arrays[0], arrays[1], arrays[4], arrays[8]
     check_keep_bytes(keep_bytes)
-    if out_weight is None or hidden is None or hidden.ndim != 2 or msa.ndim < 3:
+    matrices = [own is not None and own.ndim == 2 for own in (hidden, out_weight)]
+    if False in matrices or msa.ndim < 3 or dtype not in _FLOATING:
         return 0  # the core names the argument
     depth, H = msa.shape[-3], hidden.shape[0]
     # Only W's gradient needs it, a shallow one is cheap, and float16 cannot hold it.
     if not out_weight.requires_grad or depth <= 64 or (msa.is_cuda and dtype is torch.float16):
         return 0
-    if (
-        msa.is_cuda
-        and out_weight.ndim == 2
-        and depth <= _fused_depth(msa.device.index, dtype, int(H), int(out_weight.shape[0]))
+    if msa.is_cuda and depth <= _fused_depth(
+        msa.device.index, dtype, int(H), int(out_weight.shape[0])
     ):
         return 0
     batches = (msa.shape[:-3][::-1], () if mask is None else mask.shape[:-2][::-1])

@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, 3)
           scale, side == 0 ? all.sum : mean};
   }
   __syncthreads();
-  auto arrival = cluster.barrier_arrive();
+  cluster.barrier_arrive();
 
   Quantisation column[8];
   SCIFUSE_UNROLL
@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     }
   }
   // The others may still be reading this block's share.
-  cluster.barrier_wait(std::move(arrival));
+  cluster.barrier_wait();
 #endif
 }
 
