@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import opm_reference
 from opm_reference import ours
 from scifuse import smc
 from smc_reference import assert_same_bits, problem
@@ -65,6 +66,16 @@ def test_opm_module(device, autocast):
         with torch.autocast(device, torch.bfloat16, autocast):
             results = compiled(msa, mask), module(msa, mask)
         assert_same_bits(*((z, *torch.autograd.grad(z.square().sum(), inputs)) for z in results))
+
+
+def test_opm_training_with_symbolic_widths(device):
+    """Past 64 rows the call asks the core, with constants, whether to keep the outer product."""
+    msa, mask, weights = opm_reference.problem(device, torch.bfloat16, (70, 20, 16), 32, 24)
+    weights = [weight.requires_grad_() for weight in weights]
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    found, expected = (function(msa, mask, weights, "boltz") for function in (compiled, ours))
+    assert torch.equal(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), weights) for z in (found, expected)))
 
 
 def test_opm_residual_in_place(device):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from typing import Any
 
 import torch
@@ -81,10 +82,11 @@ def _room_to_keep(
     # Only W's gradient needs it, a shallow one is cheap, and float16 cannot hold it.
     if not out_weight.requires_grad or depth <= 64 or (msa.is_cuda and dtype is torch.float16):
         return 0
-    if msa.is_cuda and depth <= _fused_depth(
-        msa.device.index, dtype, int(H), int(out_weight.shape[0])
-    ):
-        return 0
+    if msa.is_cuda:
+        # Unlike `int`, this makes a symbolic size a constant.
+        widths = operator.index(H), operator.index(out_weight.shape[0])
+        if depth <= _fused_depth(msa.device.index, dtype, *widths):
+            return 0
     batches = (msa.shape[:-3][::-1], () if mask is None else mask.shape[:-2][::-1])
     items = math.prod([max(a, b) for a, b in itertools.zip_longest(*batches, fillvalue=1)])
     rows, columns = _operators.pair_shape(msa, *ranges)
