@@ -238,13 +238,10 @@ __global__ void __launch_bounds__(32 * CellRounds::kMostWarps, 1)
   __syncthreads();
 
   const int first = static_cast<int>(blockIdx.x) * cells;
-
   SCIFUSE_NO_UNROLL
   for (int top = first; top < job.padded; top += stride) {
     const int own = top + 16 * uniform_warp_index();
-
     WarpCells<T, In, Dense>(p, job, CellPlaces(p, job, own), own).run(round);
-
     if (!job.wants_moments) continue;
     __syncthreads();
     add_moments(p, job, round, job.accumulate || top > first);

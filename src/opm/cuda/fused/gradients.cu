@@ -214,13 +214,8 @@ class Consumer {
                 warp_ % 4 * 8 + quad_index();
     SCIFUSE_UNROLL
     for (int t = 0; t < kLong / 8; ++t, to += 8 * t_stride) {
-      float values[8];
       const auto place = [&](int k) { return to + k / 2 * n_stride + k % 2 * t_stride; };
-      SCIFUSE_UNROLL
-      for (int k = 0; k < 8; ++k)
-        values[k] = sums[k / 4][4 * t + k % 4] + (accumulate ? *place(k) : 0);
-      SCIFUSE_UNROLL
-      for (int k = 0; k < 8; ++k) *place(k) = values[k];
+      fused::write_sums<8>(accumulate, [&](int k) { return sums[k / 4][4 * t + k % 4]; }, place);
     }
   }
 

@@ -53,19 +53,15 @@ class HalfConsumer : public Consumer<F> {
     const hopper::Place stage = this->stages_.acquire();
     const hopper::Place a = stage + 2 * kSlab * (this->warp_ / 4), b = stage + 2 * kStageOfA;
     cute::warpgroup_arrive();
-    SCIFUSE_UNROLL
-    for (int k = 0; k < 2; ++k) {
-      if constexpr (F::kInt8) {
+    if constexpr (F::kInt8) {
+      SCIFUSE_UNROLL
+      for (int k = 0; k < 2; ++k) {
         hopper::issue<hopper::IntegerProduct>(outer, accumulate || k > 0,
                                               hopper::describe_narrow(a + 32 * k),
                                               hopper::describe_narrow(b + 32 * k));
-      } else {
-        using Product =
-            std::conditional_t<kParts == 4, hopper::WideProduct<T>, hopper::NarrowProduct<T>>;
-        hopper::issue<Product>(outer, accumulate || k > 0,
-                               hopper::describe(a + k * kSlab, 2 * kSlab),
-                               hopper::describe(b + k * kSlab, 2 * kSlab));
       }
+    } else {
+      multiply_slabs<T>(outer, accumulate, a, b);
     }
     cute::warpgroup_commit_batch();
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "opm/cuda/fused/hopper.cuh"
-#include "opm/problem.h"
+#include "opm/cuda/fused/tiles.cuh"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #error "Hopper needs 90a-real in CMAKE_CUDA_ARCHITECTURES, in place of 90, native or all"
@@ -89,6 +89,28 @@ class ClusterStages {
   const hopper::Place first_;
   Cursor<Size> cursor_;
 };
+
+// Issues a stage's products in 16 bits, from the warpgroup's slab of a and all of b's.
+template <class T, int Size>
+__device__ void multiply_slabs(float (&outer)[Size], bool accumulate, hopper::Place a,
+                               hopper::Place b) {
+  using Product = std::conditional_t<Size == 128, hopper::WideProduct<T>, hopper::NarrowProduct<T>>;
+  SCIFUSE_UNROLL
+  for (int k = 0; k < 2; ++k) {
+    hopper::issue<Product>(outer, accumulate || k > 0, hopper::describe(a + k * kSlab, 2 * kSlab),
+                           hopper::describe(b + k * kSlab, 2 * kSlab));
+  }
+}
+
+// Writes N sums to place(k), or adds them there. The loads all come first, so that they overlap.
+template <int N, class Sum, class Place>
+__device__ void write_sums(bool accumulate, Sum sum, Place place) {
+  float values[N];
+  SCIFUSE_UNROLL
+  for (int k = 0; k < N; ++k) values[k] = sum(k) + (accumulate ? *place(k) : 0);
+  SCIFUSE_UNROLL
+  for (int k = 0; k < N; ++k) *place(k) = values[k];
+}
 
 // The body of a kernel. One thread runs initialise(), which sets up the barriers.
 template <class Initialise, class Consume, class Produce>

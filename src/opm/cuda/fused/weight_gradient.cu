@@ -10,7 +10,6 @@
 // lie as the library's products want them. One thread of a third warpgroup loads. `full` barriers
 // count bytes, and `empty` ones the consumer warps of both blocks.
 #include "opm/cuda/fused/pipeline.cuh"
-#include "opm/cuda/fused/tiles.cuh"
 #include "opm/cuda/kernels.h"
 #include "runtime/tensor_map.h"
 
@@ -115,16 +114,10 @@ class Consumer {
  private:
   template <int Size>
   __device__ void sum_stage(float (&outer)[Size], bool accumulate) {
-    using Product = std::conditional_t<Size == 128, hopper::WideProduct<BFloat16>,
-                                       hopper::NarrowProduct<BFloat16>>;
     const hopper::Place stage = stages_.acquire();
     cute::warpgroup_arrive();
-    SCIFUSE_UNROLL
-    for (int k = 0; k < 2; ++k) {
-      hopper::issue<Product>(outer, accumulate || k > 0,
-                             hopper::describe(stage + (2 * warpgroup_ + k) * kSlab, 2 * kSlab),
-                             hopper::describe(stage + (4 + k) * kSlab, 2 * kSlab));
-    }
+    fused::multiply_slabs<BFloat16>(outer, accumulate, stage + 2 * warpgroup_ * kSlab,
+                                    stage + 4 * kSlab);
     cute::warpgroup_commit_batch();
   }
 
@@ -169,11 +162,7 @@ class Consumer {
     const auto place = [&](int e) {
       return to + (e / 4 * 8 + e % 2) * kChannel + e / 2 % 2 * kHidden;
     };
-    float values[64];
-    SCIFUSE_UNROLL
-    for (int e = 0; e < 64; ++e) values[e] = sums[e] + (given_.job.accumulate ? *place(e) : 0);
-    SCIFUSE_UNROLL
-    for (int e = 0; e < 64; ++e) *place(e) = values[e];
+    fused::write_sums<64>(given_.job.accumulate, [&](int e) { return sums[e]; }, place);
   }
 
   const Arguments& given_;
